@@ -1,0 +1,1 @@
+//! Messages to readings, without I/O or a clock.

@@ -1,0 +1,1 @@
+//! The store reader: workers, regrouping and commit-or-undo.

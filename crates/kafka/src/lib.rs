@@ -1,0 +1,1 @@
+//! The Kafka log and the Kafka source.

@@ -1,0 +1,1 @@
+//! Conformance suites and real services for tests and benchmarks.
