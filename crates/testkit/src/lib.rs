@@ -1,1 +1,3 @@
 //! Conformance suites and real services for tests and benchmarks.
+
+pub mod process;
