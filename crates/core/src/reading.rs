@@ -1,6 +1,6 @@
 //! Readings in a flat batch: a few vectors, with names and devices interned, however many readings there are.
 
-use std::{io, ops::Range};
+use std::{fmt, io, ops::Range};
 
 use crate::{Collection, Interner, Time};
 
@@ -218,7 +218,12 @@ impl<'a> Reading<'a> {
 
     /// `{"time":"2027-01-04T06:30:00.250Z","device":"g7","speed":5.5}`, with no line end.
     pub fn write_json(self, out: &mut impl io::Write) -> io::Result<()> {
-        write!(out, "{{\"time\":\"{}\",\"device\":", self.head.time)?;
+        self.write_json_at(self.head.time, out)
+    }
+
+    /// [`Reading::write_json`] with the caller's spelling of the time, such as in another zone.
+    pub fn write_json_at(self, time: impl fmt::Display, out: &mut impl io::Write) -> io::Result<()> {
+        write!(out, "{{\"time\":\"{time}\",\"device\":")?;
         Value::Text(self.device()).write_json(out)?;
         for (name, value) in self.fields() {
             out.write_all(b",")?;

@@ -48,6 +48,15 @@ impl Time {
         Duration::from_nanos(self.0.saturating_sub(earlier.0).max(0) as u64)
     }
 
+    /// How many decimals of a second show this time exactly: 3, 6 or 9.
+    pub const fn decimals(self) -> usize {
+        match self.0 {
+            nanos if nanos % 1_000_000 == 0 => 3,
+            nanos if nanos % 1_000 == 0 => 6,
+            _ => 9,
+        }
+    }
+
     fn clamped(nanos: i128) -> Self {
         Self(nanos.clamp(i64::MIN.into(), i64::MAX.into()) as i64)
     }
@@ -56,11 +65,7 @@ impl Time {
 /// RFC 3339 in UTC with 3, 6 or 9 decimals, whichever is the shortest that is exact.
 impl fmt::Display for Time {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let decimals = match self.0 {
-            nanos if nanos % 1_000_000 == 0 => 3,
-            nanos if nanos % 1_000 == 0 => 6,
-            _ => 9,
-        };
+        let decimals = self.decimals();
         write!(f, "{:.decimals$}", self.timestamp())
     }
 }
