@@ -97,12 +97,17 @@ impl Instance {
         Ok(())
     }
 
-    /// Kills the process if it runs, starts it with the same arguments and waits for `/readyz`.
+    /// [`Instance::respawn`], and waits for `/readyz`.
     pub fn restart(&mut self) -> Result<()> {
+        self.respawn()?;
+        self.wait_ready()
+    }
+
+    /// Kills the process if it runs, and starts it again with the same arguments.
+    pub fn respawn(&mut self) -> Result<()> {
         self.kill();
         let arguments = self.arguments.clone();
-        self.spawn(&arguments.iter().map(String::as_str).collect::<Vec<_>>())?;
-        self.wait_ready()
+        self.spawn(&arguments.iter().map(String::as_str).collect::<Vec<_>>())
     }
 
     /// kill -9, and waits for the end.
