@@ -1,1 +1,12 @@
-//! The SQLite store.
+//! The SQLite store: a file for each collection and period, and a catalog beside them. `docs/sqlite.md` has the layout.
+
+mod catalog;
+mod connection;
+mod history;
+mod insert;
+mod period_file;
+mod select;
+mod store;
+
+pub use history::SqliteHistory;
+pub use store::SqliteStore;

@@ -2,5 +2,7 @@
 
 pub mod instance;
 pub mod ledger;
+pub mod kafka;
 pub mod process;
 pub mod publisher;
+pub mod store_conformance;

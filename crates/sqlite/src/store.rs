@@ -1,0 +1,192 @@
+//! The writing side: routes each call to the catalog or to period files, off the async threads.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use indexmap::IndexMap;
+use parking_lot::Mutex;
+use ropeway_core::{
+    log::Partition,
+    store::{
+        Checkpoint, DeadLetter, History, Intent, Page, Period, PeriodNeed, Profile, Refusal, Selection, Store,
+        StoreError, Write,
+    },
+};
+use tokio::sync::mpsc;
+
+use crate::{
+    catalog::Catalog,
+    connection::{self, in_file},
+    history::SqliteHistory,
+    period_file::PeriodFile,
+};
+
+/// Each takes three descriptors.
+const MAX_OPEN_FILES: usize = 256;
+
+pub struct SqliteStore {
+    history: SqliteHistory,
+    files: Arc<Mutex<Files>>,
+}
+
+struct Files {
+    dir: PathBuf,
+    catalog: Catalog,
+    /// By period, the most recently written last.
+    open: IndexMap<String, PeriodFile>,
+}
+
+impl SqliteStore {
+    pub fn open(dir: &Path) -> Result<Self, StoreError> {
+        in_file(dir, || {
+            fs::create_dir_all(dir)?;
+            Ok(fs::File::open(dir.join(".."))?.sync_all()?)
+        })?;
+        let path = Catalog::path(dir);
+        let catalog = in_file(&path, || Catalog::open_to_write(&path))?;
+        let files = Files { dir: dir.to_owned(), catalog, open: IndexMap::new() };
+        Ok(Self { history: SqliteHistory::open(dir)?, files: Arc::new(Mutex::new(files)) })
+    }
+
+    async fn with_files<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Files) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let files = self.files.clone();
+        let outcome = tokio::task::spawn_blocking(move || work(&mut files.lock())).await;
+        outcome.map_err(|error| StoreError(error.to_string()))?
+    }
+
+    async fn with_catalog<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Catalog) -> connection::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        self.with_files(|files| files.with_catalog(work)).await
+    }
+}
+
+impl Files {
+    fn with_catalog<T>(&mut self, work: impl FnOnce(&mut Catalog) -> connection::Result<T>) -> Result<T, StoreError> {
+        in_file(&Catalog::path(&self.dir), || work(&mut self.catalog))
+    }
+
+    /// A file that fails is closed, and so is opened afresh for the retry.
+    fn with_period(
+        &mut self,
+        period: &str,
+        work: impl FnOnce(&mut PeriodFile) -> connection::Result<()>,
+    ) -> Result<(), StoreError> {
+        let path = PeriodFile::path(&self.dir, period);
+        in_file(&path, || {
+            // If someone has moved the file away, what is written through the old connection would follow it.
+            let open = self.open.shift_remove(period).filter(|_| path.exists());
+            let mut file = open.map_or_else(|| PeriodFile::open(&path), Ok)?;
+            work(&mut file)?;
+            if self.open.len() == MAX_OPEN_FILES {
+                self.open.shift_remove_index(0);
+            }
+            self.open.insert(period.to_owned(), file);
+            Ok(())
+        })
+    }
+
+    fn write(&mut self, writes: &[Write]) -> Result<(), StoreError> {
+        let mut by_period: IndexMap<&str, Vec<&Write>> = IndexMap::new();
+        writes.iter().for_each(|write| by_period.entry(&write.period).or_default().push(write));
+        // Open files first, before the others push them out.
+        by_period.sort_by_cached_key(|period, _| !self.open.contains_key(*period));
+        by_period.iter().try_for_each(|(period, writes)| self.with_period(period, |file| file.write(writes)))
+    }
+
+    fn undo(&mut self, intent: &Intent) -> Result<(), StoreError> {
+        for (period, _) in &intent.periods {
+            let path = PeriodFile::path(&self.dir, period);
+            if in_file(&path, || Ok(path.try_exists()?))? {
+                self.with_period(period, |file| file.undo(intent.batch))?;
+            }
+        }
+        self.with_catalog(|catalog| catalog.undo_dead_letters(intent.batch))
+    }
+
+    /// The catalog's entry goes last, so that a drop cut short is repeated.
+    fn drop_period(&mut self, period: &str) -> Result<(), StoreError> {
+        self.open.shift_remove(period);
+        let path = PeriodFile::path(&self.dir, period);
+        in_file(&path, || connection::open_to_read(&path))?;
+        for extension in ["sqlite-wal", "sqlite-shm", "sqlite"] {
+            let path = path.with_extension(extension);
+            in_file(&path, || match fs::remove_file(&path) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+                _ => Ok(()),
+            })?;
+        }
+        self.with_catalog(|catalog| catalog.forget_period(period))
+    }
+}
+
+#[async_trait]
+impl Store for SqliteStore {
+    fn profile(&self) -> Profile {
+        Profile { slice_bytes: 2 << 20, lanes: 1, shared: false }
+    }
+
+    async fn checkpoints(&self, partitions: &[Partition]) -> Result<Vec<Checkpoint>, StoreError> {
+        let partitions = partitions.to_vec();
+        self.with_catalog(|catalog| catalog.checkpoints(partitions)).await
+    }
+
+    async fn advance(&self, checkpoints: &[Checkpoint]) -> Result<Vec<bool>, StoreError> {
+        let checkpoints = checkpoints.to_vec();
+        self.with_catalog(|catalog| catalog.advance(checkpoints)).await
+    }
+
+    /// The files themselves appear with their first write.
+    async fn prepare(&self, needs: &[PeriodNeed]) -> Result<Vec<Arc<str>>, StoreError> {
+        let needs = needs.to_vec();
+        Ok(self.with_catalog(|catalog| catalog.list_periods(needs)).await?.into_iter().map(Arc::from).collect())
+    }
+
+    async fn write(&self, writes: &[Write]) -> Result<Vec<Refusal>, StoreError> {
+        let writes = writes.to_vec();
+        self.with_files(move |files| files.write(&writes)).await?;
+        Ok(Vec::new())
+    }
+
+    async fn write_dead_letters(&self, dead_letters: &[DeadLetter]) -> Result<(), StoreError> {
+        let dead_letters = dead_letters.to_vec();
+        self.with_catalog(|catalog| catalog.add_dead_letters(dead_letters)).await
+    }
+
+    async fn undo(&self, intent: &Intent) -> Result<(), StoreError> {
+        let intent = intent.clone();
+        self.with_files(move |files| files.undo(&intent)).await
+    }
+
+    async fn drop_period(&self, period: &Period) -> Result<(), StoreError> {
+        let name = period.name.clone();
+        self.with_files(move |files| files.drop_period(&name)).await
+    }
+}
+
+#[async_trait]
+impl History for SqliteStore {
+    async fn periods(&self) -> Result<Vec<Period>, StoreError> {
+        self.history.periods().await
+    }
+
+    async fn read(&self, period: &Period, selection: &Selection, pages: mpsc::Sender<Page>) -> Result<(), StoreError> {
+        self.history.read(period, selection, pages).await
+    }
+
+    async fn count(&self, period: &Period, selection: &Selection) -> Result<u64, StoreError> {
+        self.history.count(period, selection).await
+    }
+
+    async fn dead_letters(&self, out: mpsc::Sender<DeadLetter>) -> Result<(), StoreError> {
+        self.history.dead_letters(out).await
+    }
+}
