@@ -26,7 +26,7 @@ fn one_reading() -> [Row<'static>; 1] {
 fn select(file: &Path, sql: &str) -> (Vec<String>, Vec<Vec<Sql>>) {
     let connection = Connection::open(file).unwrap();
     let mut statement = connection.prepare(sql).unwrap();
-    let names: Vec<String> = statement.column_names().into_iter().map(String::from).collect();
+    let names: Vec<String> = statement.column_names().map(String::from).collect();
     let rows = statement.query_map([], |row| (0..names.len()).map(|column| row.get(column)).collect()).unwrap();
     let rows = rows.map(Result::unwrap).collect();
     (names, rows)
