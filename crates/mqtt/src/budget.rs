@@ -1,0 +1,60 @@
+//! Every byte on its way from a socket to the log is counted against one of three budgets.
+//!
+//! 1. `reads` covers what a read brought in. Nobody waits for it: without it, reads are small.
+//! 2. `packets` covers a large packet, whole, while it arrives.
+//! 3. `appends` covers records until they are durable.
+//!
+//! A connection waits only for a later budget than those it holds, and only the log holds the last, so waits cannot
+//! form a circle. A sender that stalls within a packet holds nothing that small messages need.
+
+use std::pin::Pin;
+
+use ropeway_core::{Credit, Credits};
+
+/// What any connection may read, and keep of an unfinished packet, without credit.
+pub(crate) const FREE_BYTES: usize = 2 * 1024;
+
+pub(crate) const MAX_READ_BYTES: usize = 128 * 1024;
+
+/// Input is charged for itself and for a batch of up to twice its size.
+pub(crate) const READ_CHARGE: usize = 3;
+
+const MAX_CONNECTION_BYTES: usize = 4 * 1024 * 1024;
+
+#[derive(Debug)]
+pub(crate) struct Budgets {
+    pub reads: Credits,
+    pub packets: Credits,
+    pub appends: Credits,
+    pub read_bytes: usize,
+    /// A connection with this much waiting for the log is not read.
+    pub connection_bytes: usize,
+}
+
+impl Budgets {
+    /// The buffers get half as much again as `appends`. Keeping their share out of `appends` would block for ever
+    /// another source that asks for most of it.
+    pub fn new(appends: Credits) -> Self {
+        let bytes = appends.capacity();
+        Self {
+            reads: Credits::new(bytes / 4),
+            packets: Credits::new(bytes / 4),
+            appends,
+            read_bytes: (bytes / 32).clamp(FREE_BYTES, MAX_READ_BYTES),
+            connection_bytes: (bytes / 8).clamp(1, MAX_CONNECTION_BYTES),
+        }
+    }
+
+    /// Whether room held for an unfinished packet is holding anyone up.
+    pub fn are_buffers_short(&self) -> bool {
+        self.packets.available() == 0 || self.reads.available() < READ_CHARGE * self.read_bytes
+    }
+}
+
+/// A place in the queue for credit. Boxed, because few connections ever wait.
+pub(crate) type Turn = Pin<Box<dyn Future<Output = Credit> + Send>>;
+
+pub(crate) fn queue_for(credits: &Credits, bytes: usize) -> Turn {
+    let credits = credits.clone();
+    Box::pin(async move { credits.acquire(bytes).await })
+}

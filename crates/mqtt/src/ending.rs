@@ -1,0 +1,81 @@
+//! Why a connection ends: one place for the log's wording and the MQTT 5 reason code.
+
+use std::{io, time::Duration};
+
+use rmqtt_codec::{error::DecodeError, v5::DisconnectReasonCode};
+use ropeway_core::log::LogError;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Ending {
+    #[error("the client disconnected")]
+    Disconnected,
+    #[error("the client closed the socket")]
+    Closed,
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("another connection took over its client id")]
+    TakenOver,
+    #[error("ropeway is shutting down")]
+    ShuttingDown,
+
+    #[error("malformed packet: {0}")]
+    Malformed(&'static str),
+    #[error("malformed packet: {0}")]
+    Undecodable(#[from] DecodeError),
+    #[error("protocol error: {0}")]
+    Violation(&'static str),
+    #[error("invalid topic: {0}")]
+    Topic(&'static str),
+    #[error("topic alias {0} is outside the advertised range")]
+    Alias(u16),
+    #[error("its topic aliases exceed {0} bytes; use fewer or shorter ones")]
+    AliasQuota(usize),
+    #[error("a {what} of {bytes} bytes is over the limit of {limit}; send less or raise [mqtt] max_packet_size")]
+    TooLarge { what: &'static str, bytes: usize, limit: usize },
+    #[error("a packet of {bytes} bytes is over the limit of {limit} for anything but PUBLISH")]
+    ControlTooLarge { bytes: usize, limit: usize },
+    #[error("not MQTT 3.1, 3.1.1 or 5")]
+    Version,
+    #[error("an empty client id needs a clean session")]
+    ClientId,
+    #[error("enhanced authentication is not supported")]
+    AuthMethod,
+
+    #[error("no CONNECT within {0:?}")]
+    NoConnect(Duration),
+    #[error("nothing heard for {0:?}, one and a half times its keep-alive")]
+    KeepAlive(Duration),
+    #[error("it stalled after {received} of a packet's {bytes} bytes while others waited for the room")]
+    Stalled { received: usize, bytes: usize },
+    #[error("an earlier connection with its client id is still waiting for the log")]
+    Busy,
+    #[error("its messages were not accepted: {0}")]
+    Log(LogError),
+}
+
+impl Ending {
+    /// Whether the operator should hear of it.
+    pub fn is_fault(&self) -> bool {
+        !matches!(self, Self::Disconnected | Self::Closed | Self::Io(_) | Self::ShuttingDown)
+    }
+
+    /// What an MQTT 5 client is told in DISCONNECT, unless it has gone.
+    pub fn reason_code(&self) -> Option<DisconnectReasonCode> {
+        use DisconnectReasonCode as Code;
+        Some(match self {
+            Self::Disconnected | Self::Closed | Self::Io(_) | Self::NoConnect(_) => return None,
+            Self::TakenOver => Code::SessionTakenOver,
+            Self::ShuttingDown => Code::ServerShuttingDown,
+            Self::Malformed(_) | Self::Undecodable(_) => Code::MalformedPacket,
+            Self::Violation(_) | Self::Version | Self::ClientId => Code::ProtocolError,
+            Self::Topic(_) => Code::TopicNameInvalid,
+            Self::Alias(_) => Code::TopicAliasInvalid,
+            Self::AliasQuota(_) | Self::Stalled { .. } => Code::QuotaExceeded,
+            Self::TooLarge { .. } | Self::ControlTooLarge { .. } => Code::PacketTooLarge,
+            Self::AuthMethod => Code::BadAuthenticationMethod,
+            Self::KeepAlive(_) => Code::KeepAliveTimeout,
+            Self::Busy => Code::ServerBusy,
+            Self::Log(_) => Code::UnspecifiedError,
+        })
+    }
+}
