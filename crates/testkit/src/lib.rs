@@ -3,6 +3,8 @@
 pub mod instance;
 pub mod ledger;
 pub mod kafka;
+pub mod mongodb;
+pub mod log_conformance;
 pub mod process;
 pub mod publisher;
 pub mod store_conformance;
