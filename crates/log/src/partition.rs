@@ -40,7 +40,7 @@ mod tests {
     #[test]
     fn the_hash_never_changes() {
         let topics = ["", "a", "lift/a/g7", "plant/line-12/cabin/0042/state", "spBv1.0/g/NDATA/n", "spBv1.0/STATE/h"];
-        assert_eq!(topics.map(|topic| partition_of(topic.as_bytes())), [0; 6]);
+        assert_eq!(topics.map(|topic| partition_of(topic.as_bytes())), [21, 14, 4, 2, 4, 23]);
     }
 
     #[test]

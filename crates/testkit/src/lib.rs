@@ -2,6 +2,7 @@
 
 pub mod instance;
 pub mod ledger;
+#[cfg(feature = "kafka")]
 pub mod kafka;
 pub mod mongodb;
 pub mod log_conformance;
