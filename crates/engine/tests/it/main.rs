@@ -4,4 +4,5 @@ mod scripted_log;
 
 mod flow;
 mod periods;
+mod power_loss;
 mod stored_once;
