@@ -1,0 +1,11 @@
+mod config;
+mod gateways;
+mod json;
+mod limits;
+mod naming;
+mod oracle;
+mod pairs;
+mod routing;
+mod split;
+mod support;
+mod time;
