@@ -1,0 +1,12 @@
+//! The built binary, driven as a user drives it.
+
+mod commands;
+mod config;
+mod dead_letters;
+mod demo;
+mod durability;
+mod lifecycle;
+mod payloads;
+mod query;
+mod support;
+mod trial;
