@@ -28,8 +28,8 @@ const SMALL_CACHE_GB: f64 = 0.25;
 pub struct Mongo {
     /// What clients connect to: the one server, the members of the set, or the router.
     pub servers: Vec<Server>,
-    /// A cluster's config server and shards.
-    _behind: Vec<Server>,
+    pub shards: Vec<Server>,
+    _config_server: Option<Server>,
     url_options: String,
     /// Declared last, so that the processes end before their files go.
     dir: TempDir,
@@ -53,7 +53,7 @@ impl Mongo {
         let dir = TempDir::with_prefix_in("ropeway-mongodb-", parent)?;
         let mut server = Server::mongod(dir.path(), cache_gb, &[])?;
         server.wait_listening()?;
-        Ok(Self { servers: vec![server], _behind: Vec::new(), url_options: String::new(), dir })
+        Ok(Self::of(vec![server], dir))
     }
 
     /// Three members, one of them primary.
@@ -62,7 +62,7 @@ impl Mongo {
         let member = |_| Server::mongod(dir.path(), SMALL_CACHE_GB, &["--replSet", "set"]);
         let mut servers = (0..3).map(member).collect::<Result<Vec<_>>>()?;
         initiate("set", &mut servers)?;
-        let set = Self { servers, _behind: Vec::new(), url_options: "?replicaSet=set".into(), dir };
+        let set = Self { url_options: "?replicaSet=set".into(), ..Self::of(servers, dir) };
         set.primary()?;
         Ok(set)
     }
@@ -83,7 +83,7 @@ impl Mongo {
         for shard in &seeds[1..] {
             wait_until("a shard to join", || Ok(router.admin(doc! { "addShard": shard }).ok()))?;
         }
-        Ok(Self { servers: vec![router], _behind: behind, url_options: String::new(), dir })
+        Ok(Self { shards: behind.split_off(1), _config_server: behind.pop(), ..Self::of(vec![router], dir) })
     }
 
     /// A standalone server that requires TLS and a login, and so refuses [`Client`]. Each user is a name, a password
@@ -132,6 +132,10 @@ impl Mongo {
             }
             Ok((primary.address != old).then_some(()))
         })
+    }
+
+    fn of(servers: Vec<Server>, dir: TempDir) -> Self {
+        Self { servers, shards: Vec::new(), _config_server: None, url_options: String::new(), dir }
     }
 }
 
