@@ -17,6 +17,7 @@ use crate::Usage;
 
 /// A shorter value turns up in ordinary words and numbers, and is no secret.
 const MIN_SECRET_BYTES: usize = 4;
+const LIKELY_TYPO: f64 = 0.8;
 
 pub struct Source<'a> {
     text: &'a str,
@@ -31,7 +32,8 @@ impl<'a> Source<'a> {
         let (root, errors) = DeTable::parse_recoverable(text);
         let mut source = Self { text, path, root, expansions: Vec::new() };
         if let Some(error) = errors.first() {
-            return Err(source.render(error.message(), error.span(), ""));
+            let hint = error.span().and_then(|span| syntax_hint(text, span.start));
+            return Err(source.render(error.message(), error.span(), hint.unwrap_or_default()));
         }
         let Self { root, expansions, .. } = &mut source;
         match root.get_mut().iter_mut().try_for_each(|(_, value)| environment::expand(value, expansions)) {
@@ -43,8 +45,7 @@ impl<'a> Source<'a> {
     pub fn deserialize<T: DeserializeOwned>(&self) -> Result<T, Usage> {
         T::deserialize(Deserializer::from(self.root.clone())).map_err(|error| {
             let message = self.conceal(&error.message().replacen("unknown field", "unknown key", 1), error.span());
-            let hint = nearest_name(&message).map(|name| format!("did you mean `{name}`?"));
-            self.render(&message, error.span(), &hint.unwrap_or_default())
+            self.render(&message, error.span(), &nearest_name_hint(&message).unwrap_or_default())
         })
     }
 
@@ -97,13 +98,33 @@ impl<'a> Source<'a> {
     }
 }
 
+/// For the slips that the parser's own words do not explain, from the line that holds byte `at`.
+fn syntax_hint(text: &str, at: usize) -> Option<&'static str> {
+    let start = text.get(..at)?.rfind('\n').map_or(0, |newline| newline + 1);
+    let line = text[start..].lines().next()?;
+    let value = line.split_once('=').map_or("", |(_, value)| value.trim_start());
+    if value.starts_with("${") {
+        Some("put the variable in quotes: \"${NAME}\"")
+    } else if value.starts_with(['“', '„', '‘']) {
+        Some("use straight quotes")
+    } else if line.contains('\u{a0}') {
+        Some("this line has a non-breaking space; retype its spaces")
+    } else if value.starts_with('"') && value.contains('\\') {
+        Some("backslashes are kept as they are in 'single quotes'")
+    } else {
+        None
+    }
+}
+
 /// Reads serde's "unknown key `a`, expected one of `b`, `c`", and the same for a variant.
-fn nearest_name(message: &str) -> Option<&str> {
+fn nearest_name_hint(message: &str) -> Option<String> {
     let (unknown, valid) = message.strip_prefix("unknown ")?.rsplit_once(", expected ")?;
     let unknown = unknown.split('`').nth(1)?.to_lowercase();
-    let likeness =
-        |name: &str| strsim::jaro_winkler(&unknown, name) + strsim::normalized_damerau_levenshtein(&unknown, name);
-    valid.split('`').skip(1).step_by(2).max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    let scored = valid.split('`').skip(1).step_by(2).map(|name| (strsim::jaro_winkler(&unknown, name), name));
+    Some(match scored.max_by(|a, b| a.0.total_cmp(&b.0))? {
+        (LIKELY_TYPO.., name) => format!("did you mean `{name}`?"),
+        (_, name) => format!("not known here; the nearest valid name is `{name}`"),
+    })
 }
 
 /// Stars out the `user:password` of a URL and the value of a password key, keeping every byte's position.

@@ -113,7 +113,8 @@ fn simulate_ends_by_itself_after_its_duration() -> Result<()> {
 #[test]
 fn simulate_fails_when_nothing_listens_or_messages_go_unacknowledged() -> Result<()> {
     let (mut instance, _waiting) = with_full_log()?;
-    let waiting = instance.command(&["simulate", "--count=50000", "--clients=1"]).stderr(Stdio::piped()).spawn()?;
+    let mut simulate = instance.command(&["simulate", "--count=50000", "--clients=1"]);
+    let waiting = simulate.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     instance.wait_for("its connection", |status| status.connections == 2)?;
     instance.terminate()?;
     assert_eq!(waiting.wait_with_output()?.status.code(), Some(1));
