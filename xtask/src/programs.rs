@@ -81,7 +81,8 @@ impl Programs {
         if self.has(&["rumqttd"]) {
             return Ok(());
         }
-        run(cargo(&["install", "rumqttd", "--locked", "--version", RUMQTTD_VERSION, "--root"]).arg(root))
+        // Not `--locked`: its lock file pins a `metrics` that no longer compiles. The features are TLS and WebSocket.
+        run(cargo(&["install", "rumqttd", "--no-default-features", "--version", RUMQTTD_VERSION, "--root"]).arg(root))
     }
 
     /// Lets `command` find everything added.

@@ -11,7 +11,7 @@ use ropeway_core::{Credits, log::Intake, status::Monitor};
 use rustix::process::{Resource, getrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
-    task::JoinSet,
+    task::{JoinError, JoinSet},
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
@@ -103,7 +103,10 @@ impl Listener {
             let accepted = if self.monitor.counters.connections.load(Relaxed) < self.max_connections {
                 tokio::select! {
                     biased;
-                    Some(_) = connections.join_next() => continue,
+                    Some(ended) = connections.join_next() => {
+                        resume_panic(ended);
+                        continue;
+                    }
                     accepted = self.socket.accept() => accepted,
                 }
             } else {
@@ -123,6 +126,13 @@ impl Listener {
                 }
             }
         }
+    }
+}
+
+/// Where a panic does not end the process, as in tests, it must not pass unseen.
+fn resume_panic(ended: Result<(), JoinError>) {
+    if let Err(Ok(panic)) = ended.map_err(JoinError::try_into_panic) {
+        std::panic::resume_unwind(panic);
     }
 }
 

@@ -186,3 +186,64 @@ fn scramble(number: u32) -> u64 {
     let mixed = (u64::from(number) + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     (mixed ^ mixed >> 29).wrapping_mul(0xBF58_476D_1CE4_E5B9)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, BTreeSet};
+
+    use serde_json::{Map, Value};
+
+    use super::*;
+
+    const START_MILLIS: i64 = 1_799_044_200_000;
+
+    fn by_topic(mut generator: Generator, messages: u64) -> BTreeMap<String, Vec<Vec<u8>>> {
+        let mut payloads = BTreeMap::<_, Vec<_>>::new();
+        for _ in 0..messages {
+            let Message { topic, payload } = generator.next_message();
+            payloads.entry(topic.to_owned()).or_default().push(payload.to_vec());
+        }
+        payloads
+    }
+
+    #[test]
+    fn each_device_reports_its_own_ten_smooth_numbers_once_a_second() {
+        let load = Load { devices: 120, start: Time::from_millis(START_MILLIS) };
+        let devices = by_topic(load.generator(), 120 * 60);
+        assert_eq!(devices.keys().last().unwrap(), "lift/l01/d00119");
+        let mut distinct = BTreeSet::new();
+        for payloads in devices.values() {
+            assert!(payloads.iter().all(|payload| (140..=155).contains(&payload.len())));
+            let readings: Vec<Map<String, Value>> =
+                payloads.iter().map(|payload| serde_json::from_slice(payload).unwrap()).collect();
+            assert!((0..1000).contains(&(readings[0]["ts"].as_i64().unwrap() - START_MILLIS)));
+            for pair in readings.windows(2) {
+                let change = |name: &str| pair[1][name].as_f64().unwrap() - pair[0][name].as_f64().unwrap();
+                assert_eq!((pair[0].len(), change("ts")), (11, 1000.0));
+                assert!(pair[0].keys().all(|name| name == "ts" || change(name).abs() < 8.0), "{pair:?}");
+                assert!(pair[0]["rpm"].is_i64() && pair[0]["speed"].is_f64());
+            }
+            distinct.extend(payloads.iter().map(|payload| payload[br#"{"ts":1799044200000"#.len()..].to_vec()));
+        }
+        assert_eq!(distinct.len(), 120 * 60);
+    }
+
+    #[test]
+    fn shares_add_up_to_the_whole_load() {
+        let load = Load { devices: 10, start: Time::from_millis(START_MILLIS) };
+        let shares = (0..4).flat_map(|client| by_topic(load.share(client, 4), load.share_of(107, client, 4)));
+        assert_eq!(shares.collect::<BTreeMap<_, _>>(), by_topic(load.generator(), 107));
+    }
+
+    #[test]
+    fn numbers_are_written_as_the_standard_library_writes_them() {
+        for scaled in -9999..=9999 {
+            let mut text = Text { bytes: [0; 256], length: 0 };
+            text.field::<0>(b"", scaled);
+            text.field::<1>(b" ", scaled);
+            text.field::<2>(b" ", scaled);
+            let expected = format!("{scaled} {:.1} {:.2}", f64::from(scaled) / 10.0, f64::from(scaled) / 100.0);
+            assert_eq!(str::from_utf8(&text.bytes[..text.length]).unwrap(), expected);
+        }
+    }
+}

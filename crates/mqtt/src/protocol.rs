@@ -7,6 +7,7 @@ use rmqtt_codec::{v3, v5, version::ProtocolVersion};
 use ropeway_core::{Records, Time};
 
 use crate::{
+    budget::FREE_BYTES,
     ending::Ending,
     frame::{self, Frame, SizeLimit},
     handshake::Will,
@@ -48,7 +49,7 @@ impl Protocol {
         batch: &mut Batch,
         output: &mut Vec<u8>,
     ) -> Result<(), Ending> {
-        let batch_limit = 2 * input.len();
+        let batch_limit = 2 * input.len().max(FREE_BYTES);
         batch.records = Records::with_capacity(input.len() + input.len() / 8 + 32);
         let mut attributes = Vec::new();
         while batch.records.as_bytes().len() <= batch_limit

@@ -186,3 +186,126 @@ impl<'a> Fields<'a> {
         Ok(&self.take(width + length)?[width..])
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::num::{NonZeroU16, NonZeroU32};
+
+    use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
+    use rmqtt_codec::{types, v3, v5};
+
+    use super::*;
+
+    fn properties() -> impl Strategy<Value = v5::PublishProperties> {
+        let text = "[a-zé]{0,6}";
+        let numbers = (option::of(1..=u16::MAX), option::of(1..=u32::MAX), any::<bool>());
+        let texts = (option::of(text), option::of(text), vec((text, text), 0..3));
+        (numbers, texts, option::of(vec(any::<u8>(), 0..200))).prop_map(|(numbers, texts, correlation_data)| {
+            v5::PublishProperties {
+                topic_alias: numbers.0.and_then(NonZeroU16::new),
+                message_expiry_interval: numbers.1.and_then(NonZeroU32::new),
+                is_utf8_payload: numbers.2,
+                content_type: texts.0.map(Into::into),
+                response_topic: texts.1.map(Into::into),
+                user_properties: texts.2.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+                correlation_data: correlation_data.map(Into::into),
+                subscription_ids: Vec::new(),
+            }
+        })
+    }
+
+    /// A PUBLISH as the codec writes it, and whether it is MQTT 5.
+    fn packets() -> impl Strategy<Value = (Vec<u8>, bool)> {
+        let header = (0..3_u8, any::<bool>(), any::<bool>(), 1..=u16::MAX);
+        (header, "[a-z/ $é缆]{1,40}", vec(any::<u8>(), 0..300), option::of(properties())).prop_map(
+            |((qos, dup, retain, packet_id), topic, payload, properties)| {
+                let is_v5 = properties.is_some();
+                let publish = types::Publish {
+                    dup,
+                    retain,
+                    qos: qos.try_into().unwrap(),
+                    topic: topic.into(),
+                    packet_id: NonZeroU16::new(packet_id).filter(|_| qos > 0),
+                    payload: payload.into(),
+                    properties,
+                };
+                let mut packet = Vec::new();
+                match is_v5 {
+                    true => frame::encode(v5::Codec::default(), publish.into(), &mut packet),
+                    false => frame::encode(v3::Codec::default(), publish.into(), &mut packet),
+                }
+                (packet, is_v5)
+            },
+        )
+    }
+
+    fn decode(packet: &[u8], is_v5: bool) -> Option<types::Publish> {
+        if is_v5 {
+            let Ok(v5::Packet::Publish(publish)) = frame::decode(v5::Codec::default(), packet) else { return None };
+            Some(*publish)
+        } else {
+            let Ok(v3::Packet::Publish(publish)) = frame::decode(v3::Codec::default(), packet) else { return None };
+            Some(*publish)
+        }
+    }
+
+    /// Reads a record's attribute back through the codec, inside a PUBLISH made for the purpose.
+    fn kept_properties(record: Record<'_>) -> v5::PublishProperties {
+        let Some(Attribute::MqttProperties(properties)) = { record.attributes }.next() else {
+            return Default::default();
+        };
+        let mut body = b"\0\x01t".to_vec();
+        frame::write_length(properties.len(), &mut body);
+        body.extend_from_slice(properties);
+        let mut packet = vec![frame::PUBLISH];
+        frame::write_length(body.len(), &mut packet);
+        decode(&[packet, body].concat(), true).unwrap().properties.unwrap()
+    }
+
+    fn assert_same(ours: &Publish<'_>, theirs: types::Publish) {
+        let mut attributes = Vec::new();
+        let record = ours.record(Time(1), &mut attributes);
+        assert_eq!((record.topic, record.payload), (&theirs.topic.as_bytes()[..], &theirs.payload[..]));
+        assert_eq!((record.qos, record.retain), (theirs.qos.value(), theirs.retain));
+        assert_eq!(NonZeroU16::new(ours.packet_id), theirs.packet_id);
+        let mut properties = theirs.properties.unwrap_or_default();
+        assert_eq!(ours.alias, properties.topic_alias.take().map(NonZeroU16::get));
+        assert_eq!(kept_properties(record), properties);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 1000,
+            rng_seed: RngSeed::Fixed(1883),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn every_valid_publish_reads_as_the_codec_reads_it((packet, is_v5) in packets()) {
+            let frame = Frame::peek(&packet).unwrap().unwrap();
+            assert_eq!(frame.bytes, packet.len());
+            assert_same(&Publish::parse(frame, &packet, is_v5).unwrap(), decode(&packet, is_v5).unwrap());
+        }
+
+        /// The codec wrongly refuses an expiry of 0, and leaves an alias of 0 no chance of its own reason code.
+        #[test]
+        fn a_damaged_publish_is_refused_or_reads_as_the_codec_reads_it(
+            (mut packet, is_v5) in packets(),
+            damage in vec((0..80_usize, any::<u8>()), 1..4),
+        ) {
+            for (at, byte) in damage {
+                let at = at % packet.len();
+                packet[at] = byte;
+            }
+            if let Ok(Some(frame)) = Frame::peek(&packet)
+                && let Some(packet) = packet.get(..frame.bytes).filter(|_| frame.is_publish())
+                && let Ok(ours) = Publish::parse(frame, packet, is_v5)
+                && ours.alias != Some(0)
+                && !packet.windows(5).any(|bytes| bytes == [MESSAGE_EXPIRY, 0, 0, 0, 0])
+            {
+                assert_same(&ours, decode(packet, is_v5).expect("we accept only what the codec does"));
+            }
+        }
+    }
+}
