@@ -71,7 +71,8 @@ struct Active {
     partial_page: Vec<u8>,
     file_length: usize,
     blocks: usize,
-    zeros_ahead: bool,
+    /// Of the disk, when the segment was started.
+    free_bytes: u64,
 }
 
 impl Appender {
@@ -94,12 +95,17 @@ impl Appender {
         };
         let active = self.active.insert(active);
 
-        self.builder.plan(records(), self.next_offset, active.room());
+        // A frame is all or nothing, so one larger than the room on the disk would never pass.
+        let affordable = (active.free_bytes / 4).max(SMALL_FRAME_BYTES.max(needed) as u64);
+        self.builder.plan(records(), self.next_offset, affordable.min(active.room() as u64) as usize);
         self.next_offset = self.builder.end();
         let start = active.position - active.partial_page.len();
         let end = active.position + self.builder.length();
         let mut padded = end.next_multiple_of(PAGE);
-        if padded > active.file_length && active.zeros_ahead && self.builder.length() <= SMALL_FRAME_BYTES {
+        if padded > active.file_length
+            && active.free_bytes >= DISK_HEADROOM_BYTES
+            && self.builder.length() <= SMALL_FRAME_BYTES
+        {
             padded = (padded + ZEROS_AHEAD_BYTES).min(active.capacity);
         }
         let pages = self.pages.take(padded - start);
@@ -177,7 +183,6 @@ impl Appender {
             self.released.push(Segment::new(first));
             self.next_offset += 1;
         })?;
-        let zeros_ahead = free >= DISK_HEADROOM_BYTES;
         Ok(Active {
             file,
             first,
@@ -186,7 +191,7 @@ impl Appender {
             partial_page: Vec::new(),
             file_length,
             blocks: 0,
-            zeros_ahead,
+            free_bytes: free,
         })
     }
 
