@@ -7,7 +7,7 @@
 //! A connection waits only for a later budget than those it holds, and only the log holds the last, so waits cannot
 //! form a circle. A sender that stalls within a packet holds nothing that small messages need.
 
-use std::pin::Pin;
+use std::{pin::Pin, sync::Arc};
 
 use ropeway_core::{Credit, Credits};
 
@@ -24,7 +24,9 @@ const MAX_CONNECTION_BYTES: usize = 4 * 1024 * 1024;
 #[derive(Debug)]
 pub(crate) struct Budgets {
     pub reads: Credits,
-    pub packets: Credits,
+    packets: Credits,
+    /// Each waiter for `packets` holds a clone.
+    packet_waiters: Arc<()>,
     pub appends: Credits,
     pub read_bytes: usize,
     /// A connection with this much waiting for the log is not read.
@@ -39,22 +41,26 @@ impl Budgets {
         Self {
             reads: Credits::new(bytes / 4),
             packets: Credits::new(bytes / 4),
+            packet_waiters: Arc::new(()),
             appends,
             read_bytes: (bytes / 32).clamp(FREE_BYTES, MAX_READ_BYTES),
             connection_bytes: (bytes / 8).clamp(1, MAX_CONNECTION_BYTES),
         }
     }
 
+    pub fn queue_for_packet(&self, bytes: usize) -> Turn {
+        let (packets, waiter) = (self.packets.clone(), self.packet_waiters.clone());
+        Box::pin(async move {
+            let _waiter = waiter;
+            packets.acquire(bytes).await
+        })
+    }
+
     /// Whether room held for an unfinished packet is holding anyone up.
     pub fn are_buffers_short(&self) -> bool {
-        self.packets.available() == 0 || self.reads.available() < READ_CHARGE * self.read_bytes
+        Arc::strong_count(&self.packet_waiters) > 1 || self.reads.available() < READ_CHARGE * self.read_bytes
     }
 }
 
 /// A place in the queue for credit. Boxed, because few connections ever wait.
 pub(crate) type Turn = Pin<Box<dyn Future<Output = Credit> + Send>>;
-
-pub(crate) fn queue_for(credits: &Credits, bytes: usize) -> Turn {
-    let credits = credits.clone();
-    Box::pin(async move { credits.acquire(bytes).await })
-}

@@ -52,16 +52,13 @@ impl Connect {
     }
 
     fn parse_as(version: ProtocolVersion, packet: &[u8]) -> Result<Self, Ending> {
-        let connect = match version {
-            ProtocolVersion::MQTT3 => frame::decode(v3::Codec::default(), packet).map(upgrade),
-            ProtocolVersion::MQTT5 => frame::decode(v5::Codec::default(), packet),
-        };
-        let connect = match connect {
-            Ok(v5::Packet::Connect(connect)) => *connect,
-            Ok(_) => return Err(Ending::Version),
+        let connect = match decode(version, packet) {
             Err(DecodeError::InvalidClientId) => return Err(Ending::ClientId),
-            Err(error) => return Err(error.into()),
+            decoded => decoded?,
         };
+        if connect.client_id.contains('\0') {
+            return Err(Ending::Malformed("the client id contains NUL"));
+        }
         if connect.auth_method.is_some() {
             return Err(Ending::AuthMethod);
         }
@@ -160,10 +157,22 @@ impl Will {
     }
 }
 
-/// The MQTT 5 CONNECT that means the same. Any other packet becomes one that is not CONNECT.
-fn upgrade(packet: v3::Packet) -> v5::Packet {
-    let v3::Packet::Connect(connect) = packet else { return v5::Packet::PingRequest };
-    v5::Packet::from(v5::Connect {
+fn decode(version: ProtocolVersion, packet: &[u8]) -> Result<v5::Connect, DecodeError> {
+    match version {
+        ProtocolVersion::MQTT3 => match frame::decode(v3::Codec::default(), packet)? {
+            v3::Packet::Connect(connect) => Ok(upgrade(*connect)),
+            _ => Err(DecodeError::UnsupportedPacketType),
+        },
+        ProtocolVersion::MQTT5 => match frame::decode(v5::Codec::default(), packet)? {
+            v5::Packet::Connect(connect) => Ok(*connect),
+            _ => Err(DecodeError::UnsupportedPacketType),
+        },
+    }
+}
+
+/// The MQTT 5 CONNECT that means the same.
+fn upgrade(connect: v3::Connect) -> v5::Connect {
+    v5::Connect {
         clean_start: connect.clean_session,
         keep_alive: connect.keep_alive,
         session_expiry_interval_secs: if connect.clean_session { 0 } else { u32::MAX },
@@ -182,7 +191,7 @@ fn upgrade(packet: v3::Packet) -> v5::Packet {
             response_topic: None,
         }),
         ..Default::default()
-    })
+    }
 }
 
 fn acknowledge_v3(return_code: v3::ConnectAckReason, session_present: bool, output: &mut Vec<u8>) {

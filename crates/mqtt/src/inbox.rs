@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use crate::{
-    budget::{self, Budgets, FREE_BYTES, MAX_READ_BYTES, READ_CHARGE, Turn},
+    budget::{Budgets, FREE_BYTES, MAX_READ_BYTES, READ_CHARGE, Turn},
     ending::Ending,
     frame::Frame,
 };
@@ -150,7 +150,7 @@ impl Inbox {
                 Large::None => {
                     match (bytes <= budgets.read_bytes).then(|| budgets.reads.try_acquire(bytes)).flatten() {
                         Some(credit) => break credit,
-                        None => self.large = Large::Waiting(budget::queue_for(&budgets.packets, bytes)),
+                        None => self.large = Large::Waiting(budgets.queue_for_packet(bytes)),
                     }
                 }
             }

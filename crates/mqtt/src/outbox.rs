@@ -14,10 +14,7 @@ use ropeway_core::{
 };
 use tokio::io::AsyncWrite;
 
-use crate::{
-    budget::{self, Turn},
-    protocol::Batch,
-};
+use crate::{budget::Turn, protocol::Batch};
 
 /// Charged for each append, so that credits also bound the bookkeeping of tiny ones.
 const APPEND_OVERHEAD_BYTES: usize = 256;
@@ -54,8 +51,8 @@ impl Outbox {
         } else if let Some(credit) = credits.try_acquire(charge(&batch)) {
             self.launch(batch, credit, intake);
         } else {
-            let turn = budget::queue_for(credits, charge(&batch));
-            self.waiting = Some((batch, turn));
+            let (credits, bytes) = (credits.clone(), charge(&batch));
+            self.waiting = Some((batch, Box::pin(async move { credits.acquire(bytes).await })));
         }
     }
 

@@ -46,6 +46,7 @@ async fn a_bad_first_packet_is_refused_in_the_clients_own_version() {
         (Some(0x02), Connect { clean: false, ..V4 }.packet()),
         (Some(0x8C), Connect { properties: b"\x15\0\x05SCRAM", ..V5 }.packet()),
         (Some(0x81), Connect { properties: b"\x7f", ..V5 }.packet()),
+        (Some(0x81), Connect { id: "a\0b", ..V5 }.packet()),
         (Some(0x90), Connect { will: Some(("status/#", &[])), ..V5 }.packet()),
         (None, Connect { will: Some(("", &[])), ..V4 }.packet()),
         (None, publish(0, 0, "x")),

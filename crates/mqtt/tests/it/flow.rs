@@ -136,7 +136,7 @@ async fn a_sender_stalled_in_a_large_packet_blocks_no_small_message_and_yields_t
 
 #[tokio::test]
 async fn a_slow_sender_of_a_large_packet_is_left_alone_while_nobody_waits() {
-    let broker = Broker::start().await;
+    let broker = Broker::with_credits(MIB).await;
     let large = publish(1, 1, vec![0; MIB]);
     let mut slow = V4.to(&broker).await;
     slow.send(&large[..100]).await;

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod clients;
+mod descriptors;
 mod flow;
 mod publishing;
 mod sessions;
