@@ -44,6 +44,7 @@ pub struct Ledger {
     known: AtomicBool,
     /// The last survey found nothing new, and nothing has been written since.
     quiet: AtomicBool,
+    closing: AtomicBool,
     orders: Mutex<Orders>,
     ordered: Condvar,
 }
@@ -98,6 +99,7 @@ impl Ledger {
             version: AtomicU64::default(),
             known: AtomicBool::default(),
             quiet: AtomicBool::default(),
+            closing: AtomicBool::default(),
             orders: Mutex::default(),
             ordered: Condvar::new(),
         }))
@@ -208,14 +210,20 @@ impl Ledger {
         self.ordered.notify_all();
     }
 
-    /// Ends the survey and the readers.
+    /// Ends the readers and the writers, which need the survey until they are done.
+    pub fn close(&self) {
+        self.closing.store(true, SeqCst);
+    }
+
+    /// Ends the survey too.
     pub fn stop(&self) {
+        self.close();
         self.orders.lock().stop = true;
         self.ordered.notify_all();
     }
 
-    pub fn is_stopped(&self) -> bool {
-        self.orders.lock().stop
+    pub fn is_closing(&self) -> bool {
+        self.closing.load(SeqCst)
     }
 
     /// Returns early if there is an order.

@@ -50,6 +50,7 @@ pub struct KafkaLog {
     ledger: Arc<Ledger>,
     intake: Arc<Routed>,
     workers: Workers,
+    survey: Workers,
 }
 
 impl KafkaLog {
@@ -74,8 +75,8 @@ impl KafkaLog {
         let own = WriterOptions { prepare, ..options.writer("log", vec![options.topic.parse()?], options.max_size) };
         let workers = Workers::default();
         let intake = Arc::new(Routed(Writer::start(&ledger, own, &workers)?, route));
-        let log = Arc::new(Self { options, ledger, intake, workers });
-        survey::spawn(&log.ledger, &log.workers)?;
+        let log = Arc::new(Self { options, ledger, intake, workers, survey: Workers::default() });
+        survey::spawn(&log.ledger, &log.survey)?;
         Ok(log)
     }
 
@@ -119,7 +120,7 @@ impl Log for KafkaLog {
         options: ReadOptions,
         events: mpsc::UnboundedSender<Event>,
     ) -> std::result::Result<Arc<dyn Reader>, LogError> {
-        if self.ledger.is_stopped() {
+        if self.ledger.is_closing() {
             return Err(LogError::Closed);
         }
         let unknown = || LogError::Failed(format!("the log was not opened with the reader `{}`", options.reader));
@@ -133,8 +134,10 @@ impl Log for KafkaLog {
     }
 
     async fn close(&self) {
-        self.ledger.stop();
+        self.ledger.close();
         self.workers.finished().await;
+        self.ledger.stop();
+        self.survey.finished().await;
     }
 }
 

@@ -87,7 +87,7 @@ impl<'a> Outgoing<'a> {
             _ => None,
         });
         let Encoder { message, attributes, origin } = self.encoder;
-        let added = [(MESSAGE, message), (ATTRIBUTES, attributes), (ORIGIN, origin)];
+        let added = [(ORIGIN, origin), (MESSAGE, message), (ATTRIBUTES, attributes)];
         own.chain(added.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| (name, Some(&**value))))
     }
 

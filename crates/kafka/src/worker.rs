@@ -8,7 +8,7 @@ use tokio_util::task::TaskTracker;
 use crate::{Error, Result};
 
 /// librdkafka cannot be interrupted while it waits for a cluster that is down, so a shutdown leaves such threads behind.
-const STOP_LIMIT: Duration = Duration::from_secs(8);
+const STOP_LIMIT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Default)]
 pub struct Workers(TaskTracker);

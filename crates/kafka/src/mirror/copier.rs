@@ -72,7 +72,7 @@ impl Copier {
     /// Why nothing may be copied along `route`, if so. Two lists of brokers can turn out to be one cluster.
     async fn obstacle(&self, route: &Route, cluster_id: &str) -> Option<String> {
         let Sink::Kafka(_, log) = &self.sink else { return None };
-        while log.catalog().cluster_id.is_empty() && !log.is_stopped() {
+        while log.catalog().cluster_id.is_empty() && !log.is_closing() {
             tokio::time::sleep(RETRY_PAUSE / 20).await;
         }
         let Scope { cluster, foreign, .. } = &self.source.scope;

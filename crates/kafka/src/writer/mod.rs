@@ -5,6 +5,7 @@
 
 mod producer;
 mod room;
+mod sizes;
 mod topics;
 
 use std::{
@@ -34,7 +35,7 @@ const ROUND_RECORDS: usize = 20_000;
 const TICK: Duration = Duration::from_millis(50);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// How long a closing log goes on trying.
-const CLOSING_LIMIT: Duration = Duration::from_secs(3);
+const CLOSING_LIMIT: Duration = Duration::from_secs(15);
 
 pub struct WriterOptions {
     /// For the operator: whose topics these are.
@@ -118,20 +119,23 @@ impl Intake for Routed {
 impl Rounds {
     fn run(mut self, prepare: Option<Route>) {
         while let Some(route) = &prepare
-            && !self.ledger.is_stopped()
+            && !self.ledger.is_closing()
             && self.outage.follow(self.topics.ensure([route].into_iter())).is_none()
         {
             std::thread::sleep(RETRY_PAUSE);
         }
         loop {
-            let is_closing = self.ledger.is_stopped();
+            let is_closing = self.ledger.is_closing();
             self.collect(if self.waiting.is_empty() && !is_closing { TICK } else { Duration::ZERO });
-            if self.waiting.is_empty() && !is_closing {
-                continue;
+            match (self.waiting.is_empty(), is_closing) {
+                (true, true) => return,
+                (true, false) => continue,
+                _ => {}
             }
             match self.next_round() {
                 Ok(round) if !round.is_empty() => self.write(round),
-                _ if is_closing => return,
+                Ok(_) if self.waiting.is_empty() => {}
+                Ok(_) if is_closing => return,
                 Ok(_) => std::thread::sleep(TICK),
                 Err(error) => {
                     self.outage.raise(error.0);
@@ -242,6 +246,6 @@ impl Rounds {
     }
 
     fn is_out_of_time(&mut self) -> bool {
-        self.ledger.is_stopped() && self.closing_since.get_or_insert_with(Instant::now).elapsed() > CLOSING_LIMIT
+        self.ledger.is_closing() && self.closing_since.get_or_insert_with(Instant::now).elapsed() > CLOSING_LIMIT
     }
 }

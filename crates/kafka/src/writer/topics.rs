@@ -14,6 +14,8 @@ use crate::{Error, Result, admin, ledger::Ledger, probe};
 const MESSAGE_LIMIT: usize = 32 << 20;
 /// For a key, our headers and the batch around a record.
 const ENVELOPE_BYTES: usize = 256 << 10;
+/// Kafka topics have no labels, so this setting, a millisecond below its default, tells that ropeway created one.
+pub const MARK: (&str, &str) = ("message.timestamp.before.max.ms", "9223372036854775806");
 const BATCH_OVERHEAD: usize = 128;
 const REPLICAS: usize = 3;
 const CATALOG_POLL: Duration = Duration::from_millis(10);
@@ -46,7 +48,7 @@ impl Topics {
     /// Returns once the catalog has every route's topic, wide enough.
     pub fn ensure<'a>(&mut self, routes: impl Iterator<Item = &'a Route> + Clone) -> Result<()> {
         let deadline = Instant::now() + admin::TIMEOUT;
-        while self.ledger.catalog().brokers == 0 {
+        while !self.ledger.is_known() {
             self.pause(deadline, "the cluster has not answered yet")?;
         }
         let lacking = self.lacking(routes.clone());
@@ -125,7 +127,7 @@ impl Topics {
                 ("message.timestamp.type", "CreateTime"),
                 // A sender's wrong clock is for a stream's `time` rules to judge.
                 ("message.timestamp.after.max.ms", "9223372036854775807"),
-                ("message.timestamp.before.max.ms", "9223372036854775807"),
+                MARK,
             ];
             let replication = TopicReplication::Fixed(replicas as i32);
             new.push(NewTopic { name: topic, num_partitions: partitions as i32, replication, config });
@@ -151,7 +153,7 @@ impl Topics {
     }
 
     fn pause(&self, deadline: Instant, complaint: &str) -> Result<()> {
-        if Instant::now() > deadline || self.ledger.is_stopped() && self.ledger.catalog().brokers == 0 {
+        if Instant::now() > deadline {
             return Err(Error(format!("Kafka cluster `{}`: {complaint}", self.ledger.scope.cluster.name())));
         }
         std::thread::sleep(CATALOG_POLL);

@@ -95,6 +95,12 @@ fn a_source_past_its_max_size_stalls_alone_and_its_offsets_wait() -> Result<()> 
     let site = Site::new()?;
     let (flood, calm) = (site.topic("flood", 1)?, site.topic("calm", 1)?);
     site.client.write(&flood, (0..4000).map(|number| KafkaRecord::new("", format!("{number:<1000}"))))?;
+    // Other teams' topics, with names that the copies could have.
+    let others = [("kept", "-1"), ("expiring", "86400000")].map(|(name, ms)| (format!("copy.{flood}-{name}"), ms));
+    for (topic, retention) in &others {
+        site.client.create(topic, 1, &[("retention.ms", retention)])?;
+        site.client.write(topic, [KafkaRecord::new("", "theirs")])?;
+    }
     let opened = mirroring(&site, vec![(source(&site, "flood"), 1 << 20), (source(&site, "calm"), 1 << 20)])?;
     assert_eq!(opened.wait_alarm(AlarmKind::LogFull, "the reader `store`")?.subject, "source flood");
 
@@ -106,7 +112,11 @@ fn a_source_past_its_max_size_stalls_alone_and_its_offsets_wait() -> Result<()> 
     wait_committed(&site, "flood", &flood, &[copied])?;
 
     let mut follower = opened.follow(HashMap::new())?;
-    follower.until_read(4011)?;
+    follower.until_read(4013)?;
+    assert!(site.client.watermarks(&format!("copy.{flood}"))?[0].0 > 2900);
+    for (topic, _) in &others {
+        assert_eq!(site.client.watermarks(topic)?, [(0, 1)]);
+    }
     assert_eq!(follower.numbers(), Vec::from_iter(0..4011));
     Ok(())
 }

@@ -90,7 +90,7 @@ impl Pump {
     pub fn run(mut self) {
         loop {
             // Both are read before the commands, so that every `finish` sent before them counts.
-            let (released, closed) = (self.take_released(), self.ledger.is_stopped());
+            let (released, closed) = (self.take_released(), self.ledger.is_closing());
             if !self.obey() || closed {
                 break;
             }
