@@ -19,6 +19,10 @@ const CHUNK_BYTES: usize = 225_000;
 const FIELDS: [&str; 10] = ["speed", "temp", "wind", "load", "volt", "amp", "tilt", "pos", "door", "rssi"];
 const TIME: &str = "time = { field = 'ts', format = 'unix_ms' }";
 
+/// The allocator that ropeway runs with.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() {
     let lift = format!("[lift]\ntopic = 'lift/{{line}}/{{device}}'\n{TIME}");
     let topic = |device: usize| format!("lift/l{}/g{device}", device % 8);

@@ -119,22 +119,22 @@ impl<'a> Builder<'a> {
     /// Adds a capture, before any field.
     #[inline]
     pub fn capture(&mut self, name: &str, text: Place) {
-        let name = self.work.names.child(self.stream, self.roots.captures, name);
+        let name = self.fixed_name(self.roots.captures, name);
         self.work.fields.push(Field { name, rule: self.work.names.get(name).rule, kind: Kind::Text, text });
         self.captures += 1;
     }
 
     /// The name of a key in the message.
-    #[inline]
+    #[inline(always)]
     pub fn name(&mut self, parent: NameId, key: Place) -> Result<NameId, String> {
-        let name = self.work.names.child(self.stream, parent, &self.work.buffer[key]);
+        let name = self.work.names.child(self.stream, parent, &self.work.buffer.0, key.range());
         self.spend(BYTES_PER_FIELD + self.work.names.get(name).length as usize)?;
         Ok(name)
     }
 
     /// The name of a key that the format supplies.
     pub fn fixed_name(&mut self, parent: NameId, key: &str) -> NameId {
-        self.work.names.child(self.stream, parent, key)
+        self.work.names.child(self.stream, parent, key, 0..key.len())
     }
 
     /// Whether a field of this name would be stored, or looked at by some setting.
@@ -144,7 +144,7 @@ impl<'a> Builder<'a> {
         name.label.is_some() || name.rule != RuleId::NONE
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, name: NameId, kind: Kind, text: Place) {
         if self.wants(name) {
             self.spent_bytes += text.len();
@@ -255,8 +255,8 @@ impl<'a> Builder<'a> {
         let (stream, readings) = (self.stream, &mut self.out.readings);
         let (captures, fields) = fields.split_at(self.captures);
         let scope = Scope { captures, key: self.key, attributes: self.record.attributes, fields, buffer };
-        // An element's key, a Kafka key or a header is copied for each element, whether or not that then fails.
-        self.spent_bytes += self.key.map_or(0, Place::len);
+        // Each element pays for its key and for the search among headers, whether or not it then fails.
+        self.spent_bytes += self.key.map_or(0, Place::len) + scope.attributes.0.len() / 4;
 
         device.clear();
         let captured = captures.iter().find(|capture| capture.rule == stream.device_capture);
@@ -306,29 +306,33 @@ impl<'a> Builder<'a> {
         let Workspace { buffer, names, fields, clashes, .. } = &mut *self.work;
         let readings = &mut self.out.readings;
         names.start_reading();
-        for (index, &field) in fields.iter().enumerate() {
+        for (index, field) in fields.iter().enumerate() {
             let name = names.get(field.name);
             let Some(mut label) = name.label.filter(|_| Some(index) != time_field) else { continue };
-            let value = typed(field, names, buffer).unwrap_or_else(|text| {
-                self.mistyped += 1;
-                label = names.suffixed(label, "text");
-                text
-            });
-            if !names.try_push(label, value, readings) {
-                clashes.push((label, field));
+            let pushed = if name.declared.is_none() {
+                names.try_push(label, field.value(buffer), readings)
+            } else {
+                let value = typed(field, names, buffer).unwrap_or_else(|text| {
+                    self.mistyped += 1;
+                    label = names.suffixed(label, "text");
+                    text
+                });
+                names.try_push(label, value, readings)
+            };
+            if !pushed {
+                clashes.push((label, *field));
             }
         }
         // Last, so that a numbered name never displaces a field that was sent with that name.
         for (label, field) in clashes.drain(..) {
-            let (Ok(value) | Err(value)) = typed(field, names, buffer);
+            let (Ok(value) | Err(value)) = typed(&field, names, buffer);
             names.push_repeat(label, value, readings);
         }
     }
 }
 
 /// The field's value in its declared type, or else its text.
-#[inline]
-fn typed<'a>(field: Field, names: &Names, buffer: &'a Buffer) -> Result<Value<'a>, Value<'a>> {
+fn typed<'a>(field: &Field, names: &Names, buffer: &'a Buffer) -> Result<Value<'a>, Value<'a>> {
     let value = field.value(buffer);
     match names.get(field.name).declared {
         None => Ok(value),

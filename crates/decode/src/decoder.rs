@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Past this, a decoder drops its caches and buffers, so that neither odd keys nor one huge message pin memory.
-const MAX_RETAINED_BYTES: usize = 8 << 20;
+const MAX_RETAINED_BYTES: usize = 16 << 20;
 
 pub(crate) struct StreamDecoder {
     streams: Arc<Streams>,

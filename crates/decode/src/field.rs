@@ -26,8 +26,8 @@ pub(crate) enum Kind {
 }
 
 impl Field {
-    #[inline]
-    pub fn value(self, buffer: &Buffer) -> Value<'_> {
+    #[inline(always)]
+    pub fn value<'a>(&self, buffer: &'a Buffer) -> Value<'a> {
         match self.kind {
             Kind::Bool(value) => Value::Bool(value),
             Kind::Int(value) => Value::Int(value),

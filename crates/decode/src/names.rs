@@ -3,6 +3,8 @@
 //! Messages of a stream mostly repeat their keys in the same order, so each name remembers the one that followed it,
 //! and a hit costs one comparison. This is only a cache: dropping it between two messages changes no result.
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 use ropeway_core::{Interner, Readings, Value};
 
@@ -38,13 +40,45 @@ pub(crate) struct Name {
     /// The length of the joined keys, or of the new name if that is longer.
     pub length: u32,
     keeps_members: bool,
-    parent: NameId,
+    spelling: Spelling,
     next: NameId,
     /// These three are numbers in `Names::strings`: the key, the joined keys as rules know them, and what the names
     /// of an object's members start with.
     key: u32,
     source: u32,
     prefix: u32,
+}
+
+/// A key and its parent in three words, which compare without a call. Of a long key, it has only the start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Spelling {
+    start: [u64; 2],
+    length: u32,
+    parent: NameId,
+}
+
+impl Spelling {
+    const BYTES: usize = 16;
+
+    #[inline(always)]
+    fn of(parent: NameId, text: &str, key: Range<usize>) -> Self {
+        let (rest, length) = (&text.as_bytes()[key.start..], key.len().min(Self::BYTES));
+        let start = match rest.first_chunk() {
+            Some(chunk) => u128::from_le_bytes(*chunk) & u128::MAX.unbounded_shr(128 - 8 * length as u32),
+            None => rest[..length].iter().rfold(0, |start, &byte| start << 8 | u128::from(byte)),
+        };
+        Self { start: [start as u64, (start >> 64) as u64], length: key.len() as u32, parent }
+    }
+
+    #[inline]
+    fn is_whole(self) -> bool {
+        self.length as usize <= Self::BYTES
+    }
+
+    /// Where `Names::children` has the key with this spelling and number.
+    fn index(self, key: u32) -> (Self, Option<u32>) {
+        (self, (!self.is_whole()).then_some(key))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -60,7 +94,7 @@ struct Use {
 #[derive(Debug, Default)]
 pub(crate) struct Names {
     names: Vec<Name>,
-    children: HashMap<(NameId, u32), NameId>,
+    children: HashMap<(Spelling, Option<u32>), NameId>,
     roots: Vec<Option<Roots>>,
     previous: NameId,
     strings: Interner,
@@ -85,13 +119,16 @@ impl Names {
         &self.names[id.0 as usize]
     }
 
-    /// The name of `key` inside `parent`.
-    #[inline]
-    pub fn child(&mut self, stream: &Stream, parent: NameId, key: &str) -> NameId {
+    /// The name of the key at `text[key]` inside `parent`.
+    #[inline(always)]
+    pub fn child(&mut self, stream: &Stream, parent: NameId, text: &str, key: Range<usize>) -> NameId {
+        let spelling = Spelling::of(parent, text, key.clone());
         let mut id = self.get(self.previous).next;
         let predicted = self.get(id);
-        if predicted.parent != parent || self.strings.get(predicted.key) != key {
-            id = self.look_up(stream, parent, key);
+        if predicted.spelling != spelling
+            || !spelling.is_whole() && self.strings.get(predicted.key) != &text[key.clone()]
+        {
+            id = self.look_up(stream, spelling, &text[key]);
             self.names[self.previous.0 as usize].next = id;
         }
         self.previous = id;
@@ -101,7 +138,9 @@ impl Names {
     /// The name that `member`, with all its joined keys, has inside `parent`.
     pub fn graft(&mut self, stream: &Stream, parent: NameId, member: NameId) -> NameId {
         let key = self.get(member).prefix;
-        self.find_or_add(stream, parent, key)
+        let text = self.strings.get(key);
+        let spelling = Spelling::of(parent, text, 0..text.len());
+        self.children.get(&spelling.index(key)).copied().unwrap_or_else(|| self.add(stream, spelling, key))
     }
 
     pub fn start_batch(&mut self) {
@@ -114,14 +153,14 @@ impl Names {
     }
 
     /// Adds a value to the reading under construction, unless that already has one with this label.
-    #[inline]
+    #[inline(always)]
     pub fn try_push(&mut self, label: Label, value: Value<'_>, readings: &mut Readings) -> bool {
         let used = &mut self.uses[label.0 as usize];
         if used.reading == self.reading {
             return false;
         }
         if used.reading <= self.last_reading_before_batch {
-            used.number = readings.names.intern(self.strings.get(label.0));
+            used.number = first_use(self.strings.get(label.0), readings);
         }
         (used.reading, used.repeats) = (self.reading, 1);
         readings.push_value(used.number, value);
@@ -149,7 +188,7 @@ impl Names {
 
     #[inline]
     pub fn size_bytes(&self) -> usize {
-        self.strings.size_bytes() + size_of_val(&self.uses[..]) + self.names.len() * (size_of::<Name>() + 16)
+        self.strings.size_bytes() + size_of_val(&self.uses[..]) + self.names.len() * (size_of::<Name>() + 40)
     }
 
     #[cold]
@@ -164,7 +203,7 @@ impl Names {
                 flatten: true,
                 length: 0,
                 keeps_members,
-                parent: NameId(u32::MAX),
+                spelling: Spelling::of(NameId(u32::MAX), "", 0..0),
                 next: id,
                 key: empty,
                 source: empty,
@@ -178,18 +217,17 @@ impl Names {
     }
 
     #[inline(never)]
-    fn look_up(&mut self, stream: &Stream, parent: NameId, key: &str) -> NameId {
-        let key = self.intern(key);
-        self.find_or_add(stream, parent, key)
-    }
-
-    fn find_or_add(&mut self, stream: &Stream, parent: NameId, key: u32) -> NameId {
-        self.children.get(&(parent, key)).copied().unwrap_or_else(|| self.add(stream, parent, key))
+    fn look_up(&mut self, stream: &Stream, spelling: Spelling, key: &str) -> NameId {
+        let number = (!spelling.is_whole()).then(|| self.intern(key));
+        self.children.get(&(spelling, number)).copied().unwrap_or_else(|| {
+            let key = self.intern(key);
+            self.add(stream, spelling, key)
+        })
     }
 
     #[cold]
-    fn add(&mut self, stream: &Stream, parent_id: NameId, key: u32) -> NameId {
-        let parent = *self.get(parent_id);
+    fn add(&mut self, stream: &Stream, spelling: Spelling, key: u32) -> NameId {
+        let parent = *self.get(spelling.parent);
         let source = self.join(parent.source, key, ('.', '_'));
         let (rule_id, rule) = stream.rules.find(self.strings.get(source));
         let prefix = match &rule.rename {
@@ -199,7 +237,7 @@ impl Names {
         };
         let kept = rule.kept.unwrap_or(parent.keeps_members);
         let flatten = rule.flatten.unwrap_or(stream.rules.flatten);
-        let is_capture = self.roots[stream.index].is_some_and(|roots| roots.captures == parent_id);
+        let is_capture = self.roots[stream.index].is_some_and(|roots| roots.captures == spelling.parent);
         let id = NameId(self.names.len() as u32);
         let name = Name {
             label: if kept { self.label(stream, prefix, is_capture) } else { None },
@@ -208,14 +246,14 @@ impl Names {
             flatten,
             length: self.strings.get(source).len().max(self.strings.get(prefix).len()) as u32,
             keeps_members: kept && flatten,
-            parent: parent_id,
+            spelling,
             next: id,
             key,
             source,
             prefix,
         };
         self.names.push(name);
-        self.children.insert((parent_id, key), id);
+        self.children.insert(spelling.index(key), id);
         id
     }
 
@@ -254,4 +292,9 @@ impl Names {
         self.scratch = scratch;
         number
     }
+}
+
+#[cold]
+fn first_use(label: &str, readings: &mut Readings) -> u32 {
+    readings.names.intern(label)
 }

@@ -72,6 +72,7 @@ impl TimeField {
     pub fn read(&self, field: Field, buffer: &Buffer, arrival: Time) -> Result<Time, String> {
         let time = match (&self.format, field.kind) {
             (Format::Unix(power), Kind::Int(count)) => Time(count.saturating_mul(10_i64.pow(*power))),
+            (Format::Unstated, Kind::Int(millis)) => Time::from_millis(millis),
             _ => self.parse(buffer[field.text].trim()).map_err(|problem| self.reason(&buffer[field.text], &problem))?,
         };
         if plausible(arrival).contains(&time) && self.keep.is_none_or(|keep| time >= arrival.minus(keep)) {

@@ -10,7 +10,8 @@ use crate::field::{Buffer, Kind, Place};
 #[derive(Debug, Default)]
 pub(super) struct Document {
     pub nodes: Vec<Node>,
-    /// The parser's room for unescaping a string.
+    /// The parser's room for all the strings that have escapes, and jiter's for one of them.
+    pub unescaped: String,
     pub tape: Vec<u8>,
 }
 
@@ -86,7 +87,7 @@ impl Document {
 
     #[inline]
     pub fn size_bytes(&self) -> usize {
-        self.nodes.capacity() * size_of::<Node>() + self.tape.capacity()
+        self.nodes.capacity() * size_of::<Node>() + self.unescaped.capacity() + self.tape.capacity()
     }
 
     #[inline]

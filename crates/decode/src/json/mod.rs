@@ -3,6 +3,7 @@
 mod document;
 mod pairs;
 mod parse;
+mod scan;
 
 use document::{Document, Node, Shape};
 use pairs::Pairs;

@@ -2,9 +2,12 @@
 
 use std::mem;
 
-use jiter::{Jiter, JiterError, LinePosition, NumberAny, NumberInt, Peek};
+use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, LinePosition, NumberAny, NumberInt, Peek};
 
-use super::document::{Document, Node, Shape};
+use super::{
+    document::{Document, Node, Shape},
+    scan,
+};
 use crate::{
     builder::{MAX_DECODED_BYTES, too_large},
     field::{Buffer, Kind, Place},
@@ -13,6 +16,8 @@ use crate::{
 /// MongoDB allows 100 levels, of which its own wrappers take some.
 const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 1 << 20;
+/// Follows the payload, so that reading a whole word at its last token needs no special case.
+const PADDING: &str = "\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 /// How C, Python, JavaScript and Microsoft's runtimes print what is not a number. Longer spellings come first.
 const NOT_FINITE: [&str; 10] =
     ["infinity", "inf", "nan(ind)", "nan(snan)", "nanq", "nan", "1.#inf", "1.#ind", "1.#qnan", "1.#snan"];
@@ -30,33 +35,28 @@ pub(super) fn parse(payload: &[u8], document: &mut Document, buffer: &mut Buffer
     if start == text.len() {
         return Err("the payload is empty".to_owned());
     }
+    let copy = buffer.push(text).range();
+    buffer.push(PADDING);
     document.nodes.clear();
-    let mut parser = Parser {
-        jiter: Jiter::with_tape(&payload[start..text.len()], mem::take(&mut document.tape)),
-        skipped: start,
-        text,
-        place: buffer.push(text),
-        nodes: &mut document.nodes,
-        buffer,
+    document.unescaped.clear();
+    let mut parser = Parser { bytes: buffer.0.as_bytes(), end: copy.end, document };
+    let Err(Fault { problem, at }) = parser.whole(copy.start + start) else {
+        buffer.push(&document.unescaped);
+        return Ok(());
     };
-    let result = parser.whole();
-    let whole = parser.place.part(start..text.len());
-    document.tape = parser.jiter.into_tape();
-    match result {
-        Ok(()) => Ok(()),
-        Err(_) if is_bare_text(&text[start..]) => {
-            document.nodes.clear();
-            document.nodes.push(Node { key: Place::default(), text: whole, shape: Shape::Value(Kind::Text) });
-            Ok(())
-        }
-        Err(Fault::Syntax(error)) => {
-            Err(format!("invalid JSON: {} at {}", error.error_type, place(payload, parser.skipped + error.index)))
-        }
-        Err(Fault::TooDeep(at)) => {
-            Err(format!("JSON nested deeper than the limit of {MAX_DEPTH} levels at {}", place(payload, at)))
-        }
-        Err(Fault::TooMany) => Err(format!("more values than the limit of {MAX_VALUES}; send the message in parts")),
+    if is_bare_text(&text[start..]) {
+        let text = Place::new(copy.start + start..copy.end);
+        document.nodes.clear();
+        document.nodes.push(Node { key: Place::default(), text, shape: Shape::Value(Kind::Text) });
+        return Ok(());
     }
+    let problem = match problem {
+        Problem::Syntax(_) if at >= copy.end => "invalid JSON: it ends too soon".to_owned(),
+        Problem::Syntax(error) => format!("invalid JSON: {error}"),
+        Problem::TooDeep => format!("JSON nested deeper than the limit of {MAX_DEPTH} levels"),
+        Problem::TooMany => format!("more values than the limit of {MAX_VALUES}"),
+    };
+    Err(format!("{problem} at {}", place(payload, at - copy.start)))
 }
 
 /// Whether `text` is a value such as `ON`, rather than binary data or JSON that has lost its start or end.
@@ -70,123 +70,168 @@ fn place(payload: &[u8], at: usize) -> String {
     format!("{} (byte {at})", LinePosition::find(payload, at))
 }
 
-enum Fault {
-    Syntax(JiterError),
-    TooDeep(usize),
+struct Fault {
+    problem: Problem,
+    at: usize,
+}
+
+enum Problem {
+    Syntax(JiterErrorType),
+    TooDeep,
     TooMany,
 }
 
-impl From<JiterError> for Fault {
-    fn from(error: JiterError) -> Self {
-        Self::Syntax(error)
+impl Fault {
+    fn syntax(error: JsonErrorType, at: usize) -> Self {
+        Self { problem: Problem::Syntax(JiterErrorType::JsonError(error)), at }
+    }
+
+    /// `start` is where jiter began to read.
+    fn of_token(error: JiterError, start: usize) -> Self {
+        Self { problem: Problem::Syntax(error.error_type), at: start + error.index }
     }
 }
 
+/// Each method takes the position of what it reads, and returns the position after it.
 struct Parser<'a> {
-    jiter: Jiter<'a>,
-    /// How much of `text` lies before what `jiter` was given.
-    skipped: usize,
-    text: &'a str,
-    /// Where `buffer` has its copy of `text`.
-    place: Place,
-    nodes: &'a mut Vec<Node>,
-    buffer: &'a mut Buffer,
+    /// The whole buffer, with the padding.
+    bytes: &'a [u8],
+    /// Where the payload ends.
+    end: usize,
+    document: &'a mut Document,
 }
 
 impl Parser<'_> {
-    fn whole(&mut self) -> Result<(), Fault> {
-        let peek = self.jiter.peek()?;
-        self.value(Place::default(), peek, 0)?;
-        Ok(self.jiter.finish()?)
+    fn whole(&mut self, at: usize) -> Result<(), Fault> {
+        let at = self.value(Place::default(), at, 0)?;
+        let (_, at) = self.peek(at);
+        if at == self.end { Ok(()) } else { Err(Fault::syntax(JsonErrorType::TrailingCharacters, at)) }
+    }
+
+    /// The next byte that is not white space, and its position. The padding ends the search.
+    #[inline(always)]
+    fn peek(&self, mut at: usize) -> (u8, usize) {
+        while self.bytes[at] <= b' ' && matches!(self.bytes[at], b' ' | b'\t' | b'\r' | b'\n') {
+            at += 1;
+        }
+        (self.bytes[at], at)
     }
 
     #[inline(always)]
-    fn value(&mut self, key: Place, peek: Peek, depth: usize) -> Result<(), Fault> {
-        if self.nodes.len() == MAX_VALUES {
-            return Err(Fault::TooMany);
+    fn value(&mut self, key: Place, at: usize, depth: usize) -> Result<usize, Fault> {
+        let (first, at) = self.peek(at);
+        if self.document.nodes.len() == MAX_VALUES {
+            return Err(Fault { problem: Problem::TooMany, at });
         }
-        let start = self.at();
-        let shape = match peek {
-            Peek::Object | Peek::Array => return self.container(key, peek, depth + 1),
-            Peek::String => {
-                let text = locate(self.jiter.known_str()?, self.text, self.place, self.buffer);
-                self.nodes.push(Node { key, text, shape: Shape::Value(Kind::Text) });
-                return Ok(());
+        if first == b'"' {
+            let (text, end) = self.string(at)?;
+            self.document.nodes.push(Node { key, text, shape: Shape::Value(Kind::Text) });
+            return Ok(end);
+        }
+        match scan::short_number(self.bytes, at) {
+            Some((kind, end)) => {
+                self.document.nodes.push(Node { key, text: Place::new(at..end), shape: Shape::Value(kind) });
+                Ok(end)
             }
-            Peek::True | Peek::False => self.jiter.known_bool(peek).map(|value| Shape::Value(Kind::Bool(value))),
-            Peek::Null => self.jiter.known_null().map(|()| Shape::Absent),
-            _ => self.jiter.known_number(peek).map(|number| match number {
+            None if matches!(first, b'{' | b'[') => self.container(key, at, depth + 1),
+            None => self.other_value(key, at),
+        }
+    }
+
+    fn container(&mut self, key: Place, start: usize, depth: usize) -> Result<usize, Fault> {
+        if depth > MAX_DEPTH {
+            return Err(Fault { problem: Problem::TooDeep, at: start });
+        }
+        let node = self.document.nodes.len();
+        self.document.nodes.push(Node { key, text: Place::default(), shape: Shape::Absent });
+        let is_object = self.bytes[start] == b'{';
+        let closer = if is_object { b'}' } else { b']' };
+        let (first, mut at) = self.peek(start + 1);
+        if first != closer {
+            loop {
+                let (key, value) = if is_object { self.key(at)? } else { (Place::default(), at) };
+                let end = self.value(key, value, depth)?;
+                let next;
+                (next, at) = self.peek(end);
+                match next {
+                    b',' => at += 1,
+                    _ if next == closer => break,
+                    _ if is_object => return Err(Fault::syntax(JsonErrorType::ExpectedObjectCommaOrEnd, at)),
+                    _ => return Err(Fault::syntax(JsonErrorType::ExpectedListCommaOrEnd, at)),
+                }
+            }
+        }
+        let end = self.document.nodes.len() as u32;
+        let shape = if is_object { Shape::Object { end } } else { Shape::Array { end } };
+        self.document.nodes[node] = Node { key, text: Place::new(start..at + 1), shape };
+        Ok(at + 1)
+    }
+
+    /// A key and its colon.
+    #[inline(always)]
+    fn key(&mut self, at: usize) -> Result<(Place, usize), Fault> {
+        let (key, end) = match self.peek(at) {
+            (b'"', at) => self.string(at)?,
+            (_, at) => return Err(Fault::syntax(JsonErrorType::KeyMustBeAString, at)),
+        };
+        match self.peek(end) {
+            (b':', at) => Ok((key, at + 1)),
+            (_, at) => Err(Fault::syntax(JsonErrorType::ExpectedColon, at)),
+        }
+    }
+
+    #[inline(always)]
+    fn string(&mut self, at: usize) -> Result<(Place, usize), Fault> {
+        match scan::plain_string_end(self.bytes, at + 1) {
+            Some(end) => Ok((Place::new(at + 1..end), end + 1)),
+            None => self.escaped_string(at),
+        }
+    }
+
+    /// The content is placed where it will be once `unescaped` has been appended to the buffer.
+    #[cold]
+    fn escaped_string(&mut self, at: usize) -> Result<(Place, usize), Fault> {
+        let Document { unescaped, tape, .. } = self.document;
+        let mut jiter = Jiter::with_tape(&self.bytes[at..self.end], mem::take(tape));
+        let start = self.bytes.len() + unescaped.len();
+        unescaped.push_str(jiter.known_str().map_err(|error| Fault::of_token(error, at))?);
+        let end = at + jiter.current_index();
+        *tape = jiter.into_tape();
+        Ok((Place::new(start..self.bytes.len() + unescaped.len()), end))
+    }
+
+    #[inline(never)]
+    fn other_value(&mut self, key: Place, at: usize) -> Result<usize, Fault> {
+        let rest = &self.bytes[at..self.end];
+        let mut jiter = Jiter::new(rest);
+        let shape = match Peek::new(self.bytes[at]) {
+            peek @ (Peek::True | Peek::False) => jiter.known_bool(peek).map(|value| Shape::Value(Kind::Bool(value))),
+            Peek::Null => jiter.known_null().map(|()| Shape::Absent),
+            _ => jiter.next_number().map(|number| match number {
                 NumberAny::Int(NumberInt::Int(value)) => Shape::Value(Kind::Int(value)),
                 NumberAny::Float(value) if value.is_finite() => Shape::Value(Kind::Float(value)),
                 NumberAny::Float(_) => Shape::Overflow,
             }),
         };
-        let shape = shape.or_else(|error| self.unusual_number(start, error))?;
-        self.nodes.push(Node { key, text: self.place.part(start..self.at()), shape });
-        Ok(())
-    }
-
-    fn container(&mut self, key: Place, peek: Peek, depth: usize) -> Result<(), Fault> {
-        let (start, node) = (self.at(), self.nodes.len());
-        if depth > MAX_DEPTH {
-            return Err(Fault::TooDeep(start));
-        }
-        self.nodes.push(Node { key, text: Place::default(), shape: Shape::Absent });
-        let shape = if peek == Peek::Object {
-            let mut next = self.jiter.known_object()?;
-            while let Some(key) = next {
-                let key = locate(key, self.text, self.place, self.buffer);
-                let peek = self.jiter.peek()?;
-                self.value(key, peek, depth)?;
-                next = self.jiter.next_key()?;
-            }
-            Shape::Object { end: self.nodes.len() as u32 }
-        } else {
-            let mut next = self.jiter.known_array()?;
-            while let Some(peek) = next {
-                self.value(Place::default(), peek, depth)?;
-                next = self.jiter.array_step()?;
-            }
-            Shape::Array { end: self.nodes.len() as u32 }
+        let (shape, length) = match shape {
+            Ok(shape) => (shape, jiter.current_index()),
+            Err(error) => unusual_number(rest).ok_or_else(|| Fault::of_token(error, at))?,
         };
-        self.nodes[node] = Node { key, text: self.place.part(start..self.at()), shape };
-        Ok(())
-    }
-
-    /// Steps over what jiter refuses: `nan` in its many spellings, and integers beyond 64 bits.
-    #[cold]
-    fn unusual_number(&mut self, start: usize, error: JiterError) -> Result<Shape, JiterError> {
-        let rest = &self.text.as_bytes()[start..];
-        let sign = usize::from(matches!(rest.first(), Some(b'-' | b'+')));
-        let count = |from: usize, wanted: fn(&u8) -> bool| rest[from..].iter().take_while(|byte| wanted(byte)).count();
-        let is_next = |word: &str| {
-            rest.get(sign..sign + word.len()).is_some_and(|next| next.eq_ignore_ascii_case(word.as_bytes()))
-        };
-        let digits = count(sign, u8::is_ascii_digit);
-        let (length, shape) = match NOT_FINITE.into_iter().find(|word| is_next(word)) {
-            // `printf` pads these to the precision, as in `1.#INF00`.
-            Some(word) if word.starts_with('1') => {
-                (word.len() + count(sign + word.len(), |&byte| byte == b'0'), Shape::Absent)
-            }
-            Some(word) => (word.len(), Shape::Absent),
-            None if digits >= 19 && rest[0] != b'+' && rest[sign] != b'0' => (digits, Shape::Value(Kind::Json)),
-            None => return Err(error),
-        };
-        self.skipped = start + sign + length;
-        let tape = mem::replace(&mut self.jiter, Jiter::new(&[])).into_tape();
-        self.jiter = Jiter::with_tape(&rest[sign + length..], tape);
-        Ok(shape)
-    }
-
-    #[inline]
-    fn at(&self) -> usize {
-        self.skipped + self.jiter.current_index()
+        self.document.nodes.push(Node { key, text: Place::new(at..at + length), shape });
+        Ok(at + length)
     }
 }
 
-/// Where `buffer` has `string`: within its copy of `text` at `place`, unless jiter had to unescape it.
-#[inline]
-fn locate(string: &str, text: &str, place: Place, buffer: &mut Buffer) -> Place {
-    let start = string.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
-    if start < text.len() { place.part(start..start + string.len()) } else { buffer.push(string) }
+/// What jiter refuses, with its length: `nan` in its many spellings, and integers beyond 64 bits.
+fn unusual_number(bytes: &[u8]) -> Option<(Shape, usize)> {
+    let sign = usize::from(matches!(bytes.first()?, b'-' | b'+'));
+    let rest = &bytes[sign..];
+    let is_next = |word: &&str| rest.get(..word.len()).is_some_and(|next| next.eq_ignore_ascii_case(word.as_bytes()));
+    if let Some(word) = NOT_FINITE.into_iter().find(is_next) {
+        // `printf` pads some to the precision, as in `1.#INF00`.
+        let zeros = rest[word.len()..].iter().take_while(|&&byte| byte == b'0' && word.starts_with('1')).count();
+        return Some((Shape::Absent, sign + word.len() + zeros));
+    }
+    let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    (digits >= 19 && bytes[0] != b'+' && rest[0] != b'0').then_some((Shape::Value(Kind::Json), sign + digits))
 }
