@@ -1,6 +1,11 @@
 //! One running instance: what starts in which order, and how it stops.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use ropeway_core::{
@@ -28,6 +33,7 @@ const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(2);
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 const CLOSE_LIMIT: Duration = Duration::from_secs(5);
 const ALARM_POLL: Duration = Duration::from_millis(100);
+const QUIET_TIME: Duration = Duration::from_secs(2);
 
 /// One half of an instance.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -84,6 +90,7 @@ impl Service {
         let api =
             Api { monitor: service.monitor.clone(), log: service.log.clone(), stopping: service.stopping.clone() };
         tokio::spawn(api.serve(http));
+        tokio::spawn(release_memory_when_quiet(service.monitor.clone()));
         info!("status on http://{}", service.http);
         Ok(service)
     }
@@ -173,6 +180,19 @@ fn listen_error(section: &str, address: SocketAddr, error: &io::Error) -> anyhow
 async fn store_outage(monitor: &Monitor) {
     while !monitor.alarms().iter().any(|alarm| alarm.kind == AlarmKind::StoreUnavailable) {
         sleep(ALARM_POLL).await;
+    }
+}
+
+/// mimalloc gives freed memory back only in the course of later allocations, so an instance that has gone quiet would
+/// stay at its peak.
+async fn release_memory_when_quiet(monitor: Arc<Monitor>) {
+    let work_done = || (monitor.counters.accepted.load(Relaxed), monitor.counters.stored.load(Relaxed));
+    loop {
+        let before = work_done();
+        sleep(QUIET_TIME).await;
+        if work_done() == before {
+            mimalloc::collect(true);
+        }
     }
 }
 
