@@ -17,7 +17,7 @@ const CONNECT_TIME: Duration = Duration::from_secs(30);
 const WRITE_BYTES: usize = 64 * 1024;
 const ACKNOWLEDGEMENT_BYTES: usize = 4;
 
-/// It has a clean session and no keep-alive, and never resends: after an error, the first
+/// It has a clean session, may idle for a day, and never resends: after an error, the first
 /// [`acknowledged`](Self::acknowledged) messages are known to have arrived.
 #[derive(Debug)]
 pub struct Publisher {
@@ -36,14 +36,23 @@ impl Publisher {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "the client id is too long for MQTT"));
         }
         let mut request = Vec::new();
-        let connect = v3::Connect { clean_session: true, client_id: client_id.into(), ..Default::default() };
+        // Some brokers refuse a keep-alive of 0.
+        let connect = v3::Connect {
+            clean_session: true,
+            keep_alive: u16::MAX,
+            client_id: client_id.into(),
+            ..Default::default()
+        };
         frame::encode(v3::Codec::default(), connect.into(), &mut request);
         let mut reply = [0; 4];
         let handshake = async {
             let mut stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
             stream.write_all(&request).await?;
-            stream.read_exact(&mut reply).await?;
+            stream
+                .read_exact(&mut reply)
+                .await
+                .map_err(|error| io::Error::new(error.kind(), format!("no answer to CONNECT: {error}")))?;
             io::Result::Ok(stream)
         };
         let stream = timeout(CONNECT_TIME, handshake).await??;
