@@ -152,6 +152,15 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// Those added since [`Builder::begin`].
+    pub fn fields(&self) -> &[Field] {
+        &self.work.fields[self.captures..]
+    }
+
+    pub fn spent_bytes(&self) -> usize {
+        self.spent_bytes
+    }
+
     /// Moves the fields added since [`Builder::begin`] to `fields`, for [`Builder::add_all`].
     pub fn set_aside(&mut self, fields: &mut Vec<Field>) {
         fields.clear();
@@ -185,6 +194,14 @@ impl<'a> Builder<'a> {
         let message = self.out.messages as u32;
         self.out.readings.push_head(Head { time, device, collection, message, part, sequence: 0 });
         Ok(())
+    }
+
+    /// Numbers, finishes and settles an element that is one reading.
+    #[inline]
+    pub fn finish_part(&mut self) -> Result<(), String> {
+        let part = self.next_part();
+        let result = self.finish(part, None);
+        self.settle(part, result)
     }
 
     /// Numbers the next element of the message.
@@ -301,14 +318,18 @@ impl<'a> Builder<'a> {
         Ok((readings.devices.intern(device), collection))
     }
 
-    #[inline]
+    #[inline(never)]
     fn push_values(&mut self, time_field: Option<usize>) {
         let Workspace { buffer, names, fields, clashes, .. } = &mut *self.work;
         let readings = &mut self.out.readings;
         names.start_reading();
-        for (index, field) in fields.iter().enumerate() {
+        if let Some(index) = time_field {
+            // A root has no label, so the field is not stored.
+            fields[index].name = self.roots.payload;
+        }
+        for field in fields.iter() {
             let name = names.get(field.name);
-            let Some(mut label) = name.label.filter(|_| Some(index) != time_field) else { continue };
+            let Some(mut label) = name.label else { continue };
             let pushed = if name.declared.is_none() {
                 names.try_push(label, field.value(buffer), readings)
             } else {

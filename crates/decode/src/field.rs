@@ -16,7 +16,9 @@ pub(crate) struct Field {
     pub text: Place,
 }
 
+/// A word-sized tag lets this be copied as two words; a byte leaves odd pieces that stall the CPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(u64)]
 pub(crate) enum Kind {
     Bool(bool),
     Int(i64),

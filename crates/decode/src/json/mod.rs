@@ -3,10 +3,12 @@
 mod document;
 mod pairs;
 mod parse;
+mod precedent;
 mod scan;
 
 use document::{Document, Node, Shape};
 use pairs::Pairs;
+use precedent::Precedents;
 
 use crate::{
     StreamConfig,
@@ -14,7 +16,7 @@ use crate::{
     field::{Field, Kind, Place},
     names::NameId,
     rules::{RuleId, Rules},
-    stream::{Invalid, Setting},
+    stream::{Invalid, Setting, Stream},
 };
 
 /// Where a stream's messages keep their readings.
@@ -39,13 +41,23 @@ pub(crate) struct Scratch {
     /// The fields around a split list.
     outer: Vec<Field>,
     pairs: pairs::Scratch,
+    precedents: Precedents,
 }
 
 pub(crate) fn decode(payload: &[u8], builder: &mut Builder<'_>, scratch: &mut Scratch) -> Result<(), String> {
-    let Scratch { document, outer, pairs } = scratch;
-    parse::parse(payload, document, &mut builder.work.buffer)?;
+    let Scratch { document, outer, pairs, precedents } = scratch;
+    let Stream { index, layout, .. } = builder.stream;
+    let json = parse::load(payload, &mut builder.work.buffer)?;
+    if precedents.follow(*index, &builder.work.buffer, json, &mut builder.work.fields) {
+        return builder.finish_part();
+    }
+    parse::parse(payload, json, document, &mut builder.work.buffer)?;
+    if layout.split.is_none() && layout.pairs.is_none() && document[0].is_object() {
+        flatten(document, 0, builder.roots.payload, None, builder)?;
+        precedents.learn(*index, &builder.work.buffer, json, builder.fields(), builder.spent_bytes());
+        return builder.finish_part();
+    }
     outer.clear();
-    let layout = &builder.stream.layout;
     let mut walk = Walk { layout, document, builder, outer, pairs };
     if walk.is_batch(0) {
         document.children(0).try_for_each(|node| walk.packet(node, true))
@@ -103,7 +115,10 @@ impl List {
 impl Scratch {
     #[inline]
     pub fn size_bytes(&self) -> usize {
-        self.document.size_bytes() + self.outer.capacity() * size_of::<Field>() + self.pairs.size_bytes()
+        self.document.size_bytes()
+            + self.outer.capacity() * size_of::<Field>()
+            + self.pairs.size_bytes()
+            + self.precedents.size_bytes()
     }
 }
 
@@ -187,9 +202,7 @@ impl Walk<'_, '_> {
             add_whole(document, node, name, builder);
         }
         builder.add_all(self.outer)?;
-        let part = builder.next_part();
-        let result = builder.finish(part, None);
-        builder.settle(part, result)
+        builder.finish_part()
     }
 
     fn fail(&mut self, reason: String) -> Result<(), String> {

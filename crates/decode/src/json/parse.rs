@@ -22,7 +22,9 @@ const PADDING: &str = "\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 const NOT_FINITE: [&str; 10] =
     ["infinity", "inf", "nan(ind)", "nan(snan)", "nanq", "nan", "1.#inf", "1.#ind", "1.#qnan", "1.#snan"];
 
-pub(super) fn parse(payload: &[u8], document: &mut Document, buffer: &mut Buffer) -> Result<(), String> {
+/// Copies the payload to `buffer`, and returns its place without a byte-order mark, outer white space or trailing NULs.
+#[inline]
+pub(super) fn load(payload: &[u8], buffer: &mut Buffer) -> Result<Place, String> {
     if payload.len() > MAX_DECODED_BYTES {
         return Err(too_large());
     }
@@ -30,33 +32,43 @@ pub(super) fn parse(payload: &[u8], document: &mut Document, buffer: &mut Buffer
         let at = error.valid_up_to();
         format!("not UTF-8 text: 0x{:02x} at {}", payload[at], place(payload, at))
     })?;
-    let text = text.trim_end_matches(['\0', ' ', '\t', '\r', '\n']);
-    let start = text.len() - text.strip_prefix('\u{feff}').unwrap_or(text).trim_ascii_start().len();
-    if start == text.len() {
+    let end = trimmed_len(payload);
+    let text = &text[..end];
+    let start = end - text.strip_prefix('\u{feff}').unwrap_or(text).trim_ascii_start().len();
+    if start == end {
         return Err("the payload is empty".to_owned());
     }
-    let copy = buffer.push(text).range();
+    let copy = buffer.push(text);
     buffer.push(PADDING);
+    Ok(copy.part(start..end))
+}
+
+/// `json` is what [`load`] has just returned for `payload`.
+pub(super) fn parse(payload: &[u8], json: Place, document: &mut Document, buffer: &mut Buffer) -> Result<(), String> {
     document.nodes.clear();
     document.unescaped.clear();
-    let mut parser = Parser { bytes: buffer.0.as_bytes(), end: copy.end, document };
-    let Err(Fault { problem, at }) = parser.whole(copy.start + start) else {
+    let mut parser = Parser { bytes: buffer.0.as_bytes(), end: json.range().end, document };
+    let Err(Fault { problem, at }) = parser.whole(json.range().start) else {
         buffer.push(&document.unescaped);
         return Ok(());
     };
-    if is_bare_text(&text[start..]) {
-        let text = Place::new(copy.start + start..copy.end);
+    if is_bare_text(&buffer[json]) {
         document.nodes.clear();
-        document.nodes.push(Node { key: Place::default(), text, shape: Shape::Value(Kind::Text) });
+        document.nodes.push(Node { key: Place::default(), text: json, shape: Shape::Value(Kind::Text) });
         return Ok(());
     }
     let problem = match problem {
-        Problem::Syntax(_) if at >= copy.end => "invalid JSON: it ends too soon".to_owned(),
+        Problem::Syntax(_) if at >= json.range().end => "invalid JSON: it ends too soon".to_owned(),
         Problem::Syntax(error) => format!("invalid JSON: {error}"),
         Problem::TooDeep => format!("JSON nested deeper than the limit of {MAX_DEPTH} levels"),
         Problem::TooMany => format!("more values than the limit of {MAX_VALUES}"),
     };
-    Err(format!("{problem} at {}", place(payload, at - copy.start)))
+    Err(format!("{problem} at {}", place(payload, at + trimmed_len(payload) - json.range().end)))
+}
+
+#[inline]
+fn trimmed_len(payload: &[u8]) -> usize {
+    payload.iter().rposition(|&byte| byte != 0 && !byte.is_ascii_whitespace()).map_or(0, |last| last + 1)
 }
 
 /// Whether `text` is a value such as `ON`, rather than binary data or JSON that has lost its start or end.

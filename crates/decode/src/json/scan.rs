@@ -1,7 +1,6 @@
 //! The tokens that make up nearly all telemetry, read eight bytes at a time: plain strings and short decimals.
 //!
-//! Each function declines whatever else it meets, valid or not, and leaves that to jiter. Reading every token with
-//! jiter takes over twice as long.
+//! Each function declines whatever else it meets, valid or not, and leaves that to jiter.
 
 use crate::field::Kind;
 
@@ -56,6 +55,15 @@ pub(super) fn short_number(bytes: &[u8], start: usize) -> Option<(Kind, usize)> 
         }
         b'e' | b'E' => None,
         _ => Some((Kind::Int(if negative { -(whole as i64) } else { whole as i64 }), end)),
+    }
+}
+
+#[inline(always)]
+pub(super) fn boolean(bytes: &[u8], at: usize) -> Option<(Kind, usize)> {
+    match bytes.get(at..)? {
+        [b't', b'r', b'u', b'e', ..] => Some((Kind::Bool(true), at + 4)),
+        [b'f', b'a', b'l', b's', b'e', ..] => Some((Kind::Bool(false), at + 5)),
+        _ => None,
     }
 }
 

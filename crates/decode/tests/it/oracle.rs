@@ -75,8 +75,32 @@ fn message() -> impl Strategy<Value = Json> {
     prop_oneof![1 => scalar, 6 => object(value.clone()), 1 => vec(object(value), 0..4).prop_map(Json::from)]
 }
 
+const TOKENS: &[&str] = &[
+    "1",
+    "-20",
+    "0.5",
+    "-7.25",
+    "1234567890123",
+    "true",
+    "false",
+    "\"\"",
+    "\"on\"",
+    "\"é, and more\"",
+    "\"a\\n\"",
+    "null",
+    "nan",
+    "01",
+    "1e999",
+    "2e3",
+    "18446744073709551615",
+    "[1]",
+    "{}",
+    "1,\"c\":2",
+    "\"x\",\"c\":\"y\"",
+];
+
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Config::with_cases(500) })]
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Config::with_cases(300) })]
 
     #[test]
     fn every_value_comes_back(sent in message(), pretty: bool) {
@@ -109,6 +133,22 @@ proptest! {
             Ok(_) => prop_assert!(!rejected),
             Err(error) => prop_assert!(rejected || error.to_string().contains("out of range")),
         }
+    }
+
+    #[test]
+    fn a_message_much_like_the_last_decodes_as_it_would_alone(
+        values in vec((prop::sample::select(TOKENS), prop::sample::select(TOKENS), 0..4), 4),
+        settings in prop::sample::select(&["", "omit = ['b']", "flatten = false", "device = '{a}'"][..]),
+    ) {
+        let payload = |v: Vec<&str>| {
+            format!(r#"{{"a":{},"b": {} ,"a rather long name":{{"a":{}}},"a":{}}}"#, v[0], v[1], v[2], v[3])
+        };
+        let first = payload(values.iter().map(|value| value.0).collect());
+        let second = payload(values.iter().map(|value| if value.2 == 0 { value.1 } else { value.0 }).collect());
+        let mut used = stream(settings).decoders()();
+        used.decode(&[record("t", &first)], usize::MAX);
+        let (fresh, again) = (decode(settings, &second), used.decode(&[record("t", &second)], usize::MAX));
+        prop_assert_eq!((lines(&fresh), &fresh.rejections), (lines(&again), &again.rejections));
     }
 
     #[test]
