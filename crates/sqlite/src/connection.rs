@@ -8,6 +8,9 @@ use rusqlite::{Connection, OpenFlags};
 /// "rope"
 const APPLICATION_ID: i32 = 0x726f_7065;
 const FORMAT_VERSION: i32 = 1;
+pub const PAGE_BYTES: i64 = 16 << 10;
+/// A WAL that a long query made larger than this shrinks again.
+const KEPT_WAL_BYTES: i64 = 128 << 20;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
@@ -36,10 +39,10 @@ pub fn open_to_write(path: &Path, schema: &str) -> Result<Connection> {
     let connection = Connection::open_with_flags(path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_URI)?;
     let is_new = !is_initialised(&connection)?;
     // In WAL mode readers never hold up the store. Below FULL, a power cut could undo a commit that the log relied on.
-    connection.execute_batch(
-        "PRAGMA page_size = 16384; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
-         PRAGMA journal_size_limit = 67108864",
-    )?;
+    connection.execute_batch(&format!(
+        "PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+         PRAGMA journal_size_limit = {KEPT_WAL_BYTES}"
+    ))?;
     if is_new {
         connection.execute_batch(&format!(
             "BEGIN; {schema}; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT"

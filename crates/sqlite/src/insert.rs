@@ -3,12 +3,12 @@
 //! SQLite has no boolean and no array, so a boolean is stored as 0 or 1 and JSON as text, where other tools can use
 //! them. A row's `marks` has a bit for each column in which that was done.
 
-use std::{collections::BTreeSet, fmt::Write as _, mem};
+use std::{fmt::Write as _, mem};
 
-use ropeway_core::{BatchId, Reading, Value, store::Write};
-use rusqlite::{Connection, Statement, params, types::Null};
+use ropeway_core::{Reading, Value, store::Write};
+use rusqlite::{Connection, Statement, types::Null};
 
-use crate::{connection::Result, period_file::minute_of};
+use crate::{connection::Result, runs::Runs};
 
 /// `time_ns`, `sequence`, `marks` and `more`.
 const FIXED_COLUMNS: usize = 4;
@@ -17,16 +17,6 @@ const PARAMETERS_PER_STATEMENT: usize = 512;
 const UNUSED: usize = usize::MAX;
 const NO_COLUMN: usize = usize::MAX - 1;
 
-/// Consecutive rows of one device within one minute, in the order of the table's key.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Run<'a> {
-    minute: i64,
-    device: &'a str,
-    first_row: i64,
-    length: i64,
-    batch: BatchId,
-}
-
 /// `column_of` gives a field's column number, adding the column if need be, or `None` if the table is full.
 pub fn insert(
     connection: &Connection,
@@ -34,12 +24,13 @@ pub fn insert(
     mut column_of: impl FnMut(&str) -> Result<Option<usize>>,
 ) -> Result<()> {
     let mut next_row = connection.query_row("SELECT coalesce(max(row), 0) + 1 FROM rows", [], |row| row.get(0))?;
-    let mut runs = Vec::new();
+    let mut runs = Runs::default();
     for write in writes {
         insert_rows(connection, write, &mut Binder::new(write, &mut column_of)?)?;
-        find_runs(write, &mut next_row, &mut runs);
+        runs.add(write, next_row);
+        next_row += write.range.len() as i64;
     }
-    insert_runs(connection, runs)
+    runs.insert(connection)
 }
 
 fn insert_rows(connection: &Connection, write: &Write, binder: &mut Binder) -> Result<()> {
@@ -56,36 +47,6 @@ fn insert_rows(connection: &Connection, write: &Write, binder: &mut Binder) -> R
             }
             statement.raw_execute()?;
         }
-    }
-    Ok(())
-}
-
-fn find_runs<'a>(write: &'a Write, next_row: &mut i64, runs: &mut Vec<Run<'a>>) {
-    let mut current = None;
-    for reading in write.readings.range(write.range.clone()) {
-        let minute = minute_of(reading.head.time);
-        if current.replace((minute, reading.head.device)) != current {
-            runs.push(Run { minute, device: reading.device(), first_row: *next_row, length: 0, batch: write.batch });
-        }
-        runs.last_mut().expect("the first reading starts a run").length += 1;
-        *next_row += 1;
-    }
-}
-
-fn insert_runs(connection: &Connection, mut runs: Vec<Run<'_>>) -> Result<()> {
-    // In key order, each page is changed once.
-    runs.sort_unstable();
-    let mut batch_minutes = BTreeSet::new();
-    let mut statement = connection.prepare_cached("INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?)")?;
-    for Run { minute, device, first_row, length, batch } in runs {
-        statement.execute(params![minute, device, first_row, length, batch.slot, batch.number as i64])?;
-        batch_minutes.insert((batch.number as i64, batch.slot, minute));
-    }
-    let mut add_batch = connection.prepare_cached("INSERT OR IGNORE INTO batches VALUES (?, ?, ?)")?;
-    let mut add_minute = connection.prepare_cached("INSERT OR IGNORE INTO minutes VALUES (?)")?;
-    for (number, slot, minute) in batch_minutes {
-        add_batch.execute((number, slot, minute))?;
-        add_minute.execute([minute])?;
     }
     Ok(())
 }

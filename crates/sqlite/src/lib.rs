@@ -5,8 +5,10 @@ mod connection;
 mod history;
 mod insert;
 mod period_file;
+mod runs;
 mod select;
 mod store;
+mod wal;
 
 pub use history::SqliteHistory;
 pub use store::SqliteStore;

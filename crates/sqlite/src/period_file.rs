@@ -1,6 +1,6 @@
 //! One period's file: its tables, its growing set of columns, and the `readings` view over them.
 //!
-//! `rows` is only ever appended to, which is SQLite's fastest path. The key (minute, device, first row) is in `runs`,
+//! `rows` is only ever appended to, which is SQLite's fastest path. The key (window, device, first row) is in `runs`,
 //! and so is paid for once per run of a device rather than once per reading.
 
 use std::{
@@ -10,12 +10,14 @@ use std::{
 };
 
 use indexmap::IndexSet;
+use parking_lot::Mutex;
 use ropeway_core::{BatchId, Time, store::Write};
 use rusqlite::{Connection, TransactionBehavior};
 
 use crate::{
     connection::{Result, open_to_write},
     insert::insert,
+    wal::Wal,
 };
 
 /// SQLite allows 2,000 columns. Further fields go into `more`, as one JSON object.
@@ -26,23 +28,25 @@ const MAX_FIELDS: usize = 1990;
 const SCHEMA: &str = "
     CREATE TABLE fields (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
     CREATE TABLE rows (row INTEGER PRIMARY KEY, time_ns, sequence, marks, more);
-    CREATE TABLE minutes (minute INTEGER PRIMARY KEY);
+    CREATE TABLE windows (minute INTEGER, part INTEGER, runs INTEGER, PRIMARY KEY (minute, part)) WITHOUT ROWID;
     CREATE TABLE runs (
-        minute INTEGER, device TEXT, first_row INTEGER, length INTEGER, slot INTEGER, batch INTEGER,
-        PRIMARY KEY (minute, device, first_row)
+        minute INTEGER, part INTEGER, device TEXT, first_row INTEGER, length INTEGER, slot INTEGER, batch INTEGER,
+        PRIMARY KEY (minute, part, device, first_row)
     ) WITHOUT ROWID;
-    CREATE TABLE batches (batch INTEGER, slot INTEGER, minute INTEGER, PRIMARY KEY (batch, slot, minute)) WITHOUT ROWID";
+    CREATE TABLE batches (
+        batch INTEGER, slot INTEGER, minute INTEGER, part INTEGER, PRIMARY KEY (batch, slot, minute, part)
+    ) WITHOUT ROWID";
 
-/// CROSS JOIN fixes the order, which makes the planner seek each minute's runs by device.
-pub const RUNS_BY_MINUTE: &str = "minutes CROSS JOIN runs ON runs.minute = minutes.minute";
+/// CROSS JOIN fixes the order, which makes the planner seek each window's runs by device.
+pub const RUNS_BY_WINDOW: &str = "windows CROSS JOIN runs ON runs.minute = windows.minute AND runs.part = windows.part";
 pub const ROWS_OF_RUN: &str = "rows.row BETWEEN first_row AND first_row + length - 1";
 
 /// The field with index `n` is in column `f{n}`.
 pub type Fields = IndexSet<String>;
 
 pub struct PeriodFile {
-    connection: Connection,
-    fields: Fields,
+    writer: Mutex<(Connection, Fields)>,
+    wal: Wal,
 }
 
 /// The start of the minute that holds `time`, in seconds since 1970.
@@ -63,53 +67,68 @@ impl PeriodFile {
 
     pub fn open(path: &Path) -> Result<Self> {
         let connection = open_to_write(path, &format!("{SCHEMA}; {}", view(&Fields::new())))?;
-        connection.set_prepared_statement_cache_capacity(8);
-        Ok(Self { fields: read_fields(&connection)?, connection })
+        connection.set_prepared_statement_cache_capacity(12);
+        let (fields, wal) = (read_fields(&connection)?, Wal::take_over(&connection, path)?);
+        Ok(Self { writer: Mutex::new((connection, fields)), wal })
     }
 
-    /// After an error, open the file again: `fields` may be ahead of it.
-    pub fn write(&mut self, writes: &[&Write]) -> Result<()> {
-        let transaction = self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let known = self.fields.len();
-        insert(&transaction, writes, |name| {
-            if let Some(number) = self.fields.get_index_of(name) {
-                return Ok(Some(number));
+    pub fn write(&self, writes: &[&Write]) -> Result<()> {
+        self.commit(|transaction, fields| {
+            let known = fields.len();
+            insert(transaction, writes, |name| {
+                if let Some(number) = fields.get_index_of(name) {
+                    return Ok(Some(number));
+                }
+                let number = fields.len();
+                if number == MAX_FIELDS {
+                    return Ok(None);
+                }
+                if number == known {
+                    // SQLite parses the view again for each new column.
+                    transaction.execute_batch("DROP VIEW IF EXISTS readings")?;
+                }
+                transaction.execute_batch(&format!("ALTER TABLE rows ADD COLUMN f{number}"))?;
+                transaction.execute("INSERT INTO fields VALUES (?, ?)", (number as i64, name))?;
+                fields.insert(name.to_owned());
+                Ok(Some(number))
+            })?;
+            if fields.len() > known {
+                transaction.execute_batch(&view(fields))?;
             }
-            let number = self.fields.len();
-            if number == MAX_FIELDS {
-                return Ok(None);
-            }
-            if number == known {
-                // SQLite parses the view again for each new column.
-                transaction.execute_batch("DROP VIEW IF EXISTS readings")?;
-            }
-            transaction.execute_batch(&format!("ALTER TABLE rows ADD COLUMN f{number}"))?;
-            transaction.execute("INSERT INTO fields VALUES (?, ?)", (number as i64, name))?;
-            self.fields.insert(name.to_owned());
-            Ok(Some(number))
-        })?;
-        if self.fields.len() > known {
-            transaction.execute_batch(&view(&self.fields))?;
-        }
-        transaction.commit()?;
-        // Hundreds of files can be open, and the next write needs almost none of this one's pages.
-        Ok(self.connection.release_memory()?)
+            Ok(())
+        })
     }
 
-    pub fn undo(&mut self, batch: BatchId) -> Result<()> {
-        let of_batch =
-            "minute IN (SELECT minute FROM batches WHERE batch = ?1 AND slot = ?2) AND batch = ?1 AND slot = ?2";
-        let transaction = self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        for sql in [
-            format!(
-                "DELETE FROM rows WHERE row IN (SELECT row FROM runs CROSS JOIN rows ON {ROWS_OF_RUN} WHERE {of_batch})"
-            ),
-            format!("DELETE FROM runs WHERE {of_batch}"),
-            "DELETE FROM batches WHERE batch = ?1 AND slot = ?2".to_owned(),
-        ] {
-            transaction.execute(&sql, (batch.number as i64, batch.slot))?;
-        }
-        Ok(transaction.commit()?)
+    pub fn undo(&self, batch: BatchId) -> Result<()> {
+        let of_batch = "(minute, part) IN (SELECT minute, part FROM batches WHERE batch = ?1 AND slot = ?2)
+            AND batch = ?1 AND slot = ?2";
+        let rows = format!("SELECT row FROM runs CROSS JOIN rows ON {ROWS_OF_RUN} WHERE {of_batch}");
+        self.commit(|transaction, _| {
+            for sql in [
+                format!("DELETE FROM rows WHERE row IN ({rows})"),
+                format!("DELETE FROM runs WHERE {of_batch}"),
+                "DELETE FROM batches WHERE batch = ?1 AND slot = ?2".to_owned(),
+            ] {
+                transaction.execute(&sql, (batch.number as i64, batch.slot))?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Durable on return. The next change can start while this one waits for the disk.
+    fn commit(&self, change: impl FnOnce(&Connection, &mut Fields) -> Result<()>) -> Result<()> {
+        let mut writer = self.writer.lock();
+        let (connection, fields) = &mut *writer;
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let known = fields.len();
+        change(&transaction, fields)
+            .and_then(|()| Ok(transaction.commit()?))
+            .inspect_err(|_| fields.truncate(known))?;
+        // Hundreds of files can be open, and the next change needs almost none of this one's pages.
+        connection.release_memory()?;
+        let commit = self.wal.committed(connection)?;
+        drop(writer);
+        self.wal.make_durable(commit)
     }
 }
 
@@ -133,7 +152,7 @@ fn view(fields: &Fields) -> String {
     format!(
         "CREATE VIEW readings AS
          SELECT strftime('%Y-%m-%dT%H:%M:%fZ', time_ns / 1000000 / 1000.0, 'unixepoch') AS time, device, {columns}
-             time_ns % 1000000 AS _ns, minutes.minute AS _minute
-         FROM {RUNS_BY_MINUTE} CROSS JOIN rows ON {ROWS_OF_RUN}"
+             time_ns % 1000000 AS _ns, windows.minute AS _minute
+         FROM {RUNS_BY_WINDOW} CROSS JOIN rows ON {ROWS_OF_RUN}"
     )
 }

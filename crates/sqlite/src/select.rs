@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 
 use crate::{
     connection::Result,
-    period_file::{Fields, ROWS_OF_RUN, RUNS_BY_MINUTE, minute_of, read_fields},
+    period_file::{Fields, ROWS_OF_RUN, RUNS_BY_WINDOW, minute_of, read_fields},
 };
 
 /// Small, because a query over a thousand collections holds pages of each.
@@ -28,10 +28,12 @@ pub fn read(connection: &mut Connection, selection: &Selection, mut take: impl F
     let mut sql = String::from("SELECT time_ns, slot, batch, sequence, device, marks, more");
     (0..fields.len()).for_each(|column| write!(sql, ", f{column}").expect("a string takes every write"));
     let mut of_minute = snapshot.prepare(&format!(
-        "{sql} FROM runs CROSS JOIN rows ON {ROWS_OF_RUN} WHERE minute = :minute AND {} AND {IN_SPAN} ORDER BY 1, 2, 3, 4",
+        "{sql} FROM {RUNS_BY_WINDOW} CROSS JOIN rows ON {ROWS_OF_RUN}
+         WHERE windows.minute = :minute AND {} AND {IN_SPAN} ORDER BY 1, 2, 3, 4",
         of_device(selection)
     ))?;
-    let mut minutes = snapshot.prepare("SELECT minute FROM minutes WHERE minute BETWEEN ? AND ? ORDER BY minute")?;
+    let mut minutes =
+        snapshot.prepare("SELECT DISTINCT minute FROM windows WHERE minute BETWEEN ? AND ? ORDER BY minute")?;
 
     let Selection { device, span } = selection;
     let mut builder = PageBuilder { page: Page::default(), names: vec![None; fields.len()], fields };
@@ -56,7 +58,7 @@ pub fn count(connection: &Connection, selection: &Selection) -> Result<u64> {
         "SELECT coalesce(sum(
              CASE WHEN runs.minute IN (:first, :last) THEN (SELECT count(*) FROM rows WHERE {ROWS_OF_RUN} AND {IN_SPAN})
              ELSE length END), 0)
-         FROM {RUNS_BY_MINUTE} WHERE minutes.minute BETWEEN :first AND :last AND {}",
+         FROM {RUNS_BY_WINDOW} WHERE windows.minute BETWEEN :first AND :last AND {}",
         of_device(selection)
     );
     let Selection { device, span } = selection;

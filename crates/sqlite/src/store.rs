@@ -25,19 +25,19 @@ use crate::{
     period_file::PeriodFile,
 };
 
-/// Each takes three descriptors.
+/// Each takes four descriptors.
 const MAX_OPEN_FILES: usize = 256;
 
 pub struct SqliteStore {
     history: SqliteHistory,
-    files: Arc<Mutex<Files>>,
+    files: Arc<Files>,
 }
 
 struct Files {
     dir: PathBuf,
-    catalog: Catalog,
+    catalog: Mutex<Catalog>,
     /// By period, the most recently written last.
-    open: IndexMap<String, PeriodFile>,
+    open: Mutex<IndexMap<String, Arc<PeriodFile>>>,
 }
 
 impl SqliteStore {
@@ -48,16 +48,16 @@ impl SqliteStore {
         })?;
         let path = Catalog::path(dir);
         let catalog = in_file(&path, || Catalog::open_to_write(&path))?;
-        let files = Files { dir: dir.to_owned(), catalog, open: IndexMap::new() };
-        Ok(Self { history: SqliteHistory::open(dir)?, files: Arc::new(Mutex::new(files)) })
+        let files = Files { dir: dir.to_owned(), catalog: Mutex::new(catalog), open: Mutex::default() };
+        Ok(Self { history: SqliteHistory::open(dir)?, files: Arc::new(files) })
     }
 
     async fn with_files<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Files) -> Result<T, StoreError> + Send + 'static,
+        work: impl FnOnce(&Files) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
         let files = self.files.clone();
-        let outcome = tokio::task::spawn_blocking(move || work(&mut files.lock())).await;
+        let outcome = tokio::task::spawn_blocking(move || work(&files)).await;
         outcome.map_err(|error| StoreError(error.to_string()))?
     }
 
@@ -70,39 +70,45 @@ impl SqliteStore {
 }
 
 impl Files {
-    fn with_catalog<T>(&mut self, work: impl FnOnce(&mut Catalog) -> connection::Result<T>) -> Result<T, StoreError> {
-        in_file(&Catalog::path(&self.dir), || work(&mut self.catalog))
+    fn with_catalog<T>(&self, work: impl FnOnce(&mut Catalog) -> connection::Result<T>) -> Result<T, StoreError> {
+        in_file(&Catalog::path(&self.dir), || work(&mut self.catalog.lock()))
     }
 
     /// A file that fails is closed, and so is opened afresh for the retry.
     fn with_period(
-        &mut self,
+        &self,
         period: &str,
-        work: impl FnOnce(&mut PeriodFile) -> connection::Result<()>,
+        work: impl FnOnce(&PeriodFile) -> connection::Result<()>,
     ) -> Result<(), StoreError> {
         let path = PeriodFile::path(&self.dir, period);
-        in_file(&path, || {
-            // If someone has moved the file away, what is written through the old connection would follow it.
-            let open = self.open.shift_remove(period).filter(|_| path.exists());
-            let mut file = open.map_or_else(|| PeriodFile::open(&path), Ok)?;
-            work(&mut file)?;
-            if self.open.len() == MAX_OPEN_FILES {
-                self.open.shift_remove_index(0);
-            }
-            self.open.insert(period.to_owned(), file);
-            Ok(())
-        })
+        in_file(&path, || work(&*self.open_period(period, &path)?))
+            .inspect_err(|_| _ = self.open.lock().shift_remove(period))
     }
 
-    fn write(&mut self, writes: &[Write]) -> Result<(), StoreError> {
+    fn open_period(&self, period: &str, path: &Path) -> connection::Result<Arc<PeriodFile>> {
+        let mut open = self.open.lock();
+        // If someone has moved the file away, what is written through the old connection would follow it.
+        let file = match open.shift_remove(period).filter(|_| path.exists()) {
+            Some(file) => file,
+            None => Arc::new(PeriodFile::open(path)?),
+        };
+        let idle = open.values().position(|file| Arc::strong_count(file) == 1);
+        let closing = idle.filter(|_| open.len() >= MAX_OPEN_FILES).and_then(|index| open.shift_remove_index(index));
+        open.insert(period.to_owned(), file.clone());
+        // Closing waits for the disk, and other lanes need not.
+        drop((open, closing));
+        Ok(file)
+    }
+
+    fn write(&self, writes: &[Write]) -> Result<(), StoreError> {
         let mut by_period: IndexMap<&str, Vec<&Write>> = IndexMap::new();
         writes.iter().for_each(|write| by_period.entry(&write.period).or_default().push(write));
         // Open files first, before the others push them out.
-        by_period.sort_by_cached_key(|period, _| !self.open.contains_key(*period));
+        by_period.sort_by_cached_key(|period, _| !self.open.lock().contains_key(*period));
         by_period.iter().try_for_each(|(period, writes)| self.with_period(period, |file| file.write(writes)))
     }
 
-    fn undo(&mut self, intent: &Intent) -> Result<(), StoreError> {
+    fn undo(&self, intent: &Intent) -> Result<(), StoreError> {
         for (period, _) in &intent.periods {
             let path = PeriodFile::path(&self.dir, period);
             if in_file(&path, || Ok(path.try_exists()?))? {
@@ -113,8 +119,8 @@ impl Files {
     }
 
     /// The catalog's entry goes last, so that a drop cut short is repeated.
-    fn drop_period(&mut self, period: &str) -> Result<(), StoreError> {
-        self.open.shift_remove(period);
+    fn drop_period(&self, period: &str) -> Result<(), StoreError> {
+        self.open.lock().shift_remove(period);
         let path = PeriodFile::path(&self.dir, period);
         in_file(&path, || connection::open_to_read(&path))?;
         for extension in ["sqlite-wal", "sqlite-shm", "sqlite"] {
@@ -131,7 +137,8 @@ impl Files {
 #[async_trait]
 impl Store for SqliteStore {
     fn profile(&self) -> Profile {
-        Profile { slice_bytes: 2 << 20, lanes: 1, shared: false }
+        // One lane inserts while the others wait for the disk.
+        Profile { slice_bytes: 2 << 20, lanes: 3, shared: false }
     }
 
     async fn checkpoints(&self, partitions: &[Partition]) -> Result<Vec<Checkpoint>, StoreError> {

@@ -74,7 +74,7 @@ async fn the_view_seeks_by_minute_and_device() {
     let (dir, _store) = store_with(&one_reading()).await;
     let sql = "EXPLAIN QUERY PLAN SELECT * FROM readings WHERE device = 'g7' AND _minute > 0";
     let plan = format!("{:?}", select(&dir.path().join(FILE), sql).1);
-    assert!(plan.contains("(minute=? AND device=?)") && !plan.contains("SCAN"), "{plan}");
+    assert!(plan.contains("(minute=? AND part=? AND device=?)") && !plan.contains("SCAN"), "{plan}");
 }
 
 #[tokio::test]
