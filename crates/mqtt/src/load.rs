@@ -2,10 +2,10 @@
 //! bytes of JSON on `lift/{line}/{device}`.
 //!
 //! ```text
-//! lift/l00/d00007 {"ts":1799044200000,"speed":5.25,"load":412,"temp":21.5,"wind":7.3,"voltage":398.2,…,"rssi":-71}
+//! lift/l00/d00007 {"ts":1799044200000,"load":412,"speed":5.25,"temp":21.5,"wind":7.3,"voltage":398.2,…,"rssi":-71}
 //! ```
 
-use std::{f64::consts::TAU, io, net::SocketAddr, sync::LazyLock, time::Duration};
+use std::{array, f64::consts::TAU, io, net::SocketAddr, sync::LazyLock, time::Duration};
 
 use ropeway_core::Time;
 use tokio::{task::JoinSet, time::Instant};
@@ -18,11 +18,40 @@ pub const STANDARD_DEVICES: u32 = 10_000;
 pub const TOPIC_FILTER: &str = "lift/{line}/{device}";
 
 const DEVICES_PER_LINE: u32 = 100;
+
+/// Each value's name, range and number of decimals.
+const FIELDS: [(&str, f64, f64, usize); 10] = [
+    ("load", 125.0, 875.0, 0),
+    ("speed", 2.0, 8.0, 2),
+    ("temp", 10.0, 34.0, 1),
+    ("wind", 0.5, 15.5, 1),
+    ("voltage", 382.0, 418.0, 1),
+    ("current", 22.5, 67.5, 2),
+    ("rpm", 1180.0, 1780.0, 0),
+    ("torque", 430.0, 970.0, 1),
+    ("tilt", -4.5, 4.5, 2),
+    ("rssi", -91.0, -49.0, 0),
+];
+
+/// A value's range has this many levels: two thirds for a sine wave, the rest for the device's own offset.
+const WAVE_LEVELS: usize = 1024;
+const OFFSET_LEVELS: usize = 512;
 const WAVE_STEPS: usize = 4096;
 
-/// A sine wave between -1024 and 1024.
-static WAVE: LazyLock<[i16; WAVE_STEPS]> =
-    LazyLock::new(|| std::array::from_fn(|step| ((step as f64 / WAVE_STEPS as f64 * TAU).sin() * 1024.0) as i16));
+static WAVE: LazyLock<[u16; WAVE_STEPS]> = LazyLock::new(|| {
+    array::from_fn(|step| (((step as f64 / WAVE_STEPS as f64 * TAU).sin() + 1.0) * WAVE_LEVELS as f64 / 2.0) as u16)
+});
+
+/// `,"name":value` for each field and level. Formatting numbers would make the generator the bottleneck.
+static TEXTS: LazyLock<[Vec<Text>; FIELDS.len()]> = LazyLock::new(|| {
+    const LEVELS: usize = WAVE_LEVELS + OFFSET_LEVELS;
+    FIELDS.map(|(name, low, high, decimals)| {
+        let value = |level| (low + (high - low) * level as f64 / LEVELS as f64) * 10_f64.powi(decimals as i32);
+        // Through an integer, so that nothing is written as -0.00.
+        let rounded = |level| value(level).round() as i64 as f64 / 10_f64.powi(decimals as i32);
+        (0..LEVELS).map(|level| Text::new(&format!(",\"{name}\":{:.decimals$}", rounded(level)))).collect()
+    })
+});
 
 /// A device's messages depend only on these, however the devices are shared out.
 #[derive(Clone, Copy, Debug)]
@@ -58,7 +87,7 @@ impl Load {
             first_millis: (self.start.millis() + i64::from(number) * 1000 / i64::from(self.devices)).max(0) as u64,
             character: scramble(number),
         });
-        Generator { devices: devices.collect(), next: 0, second: 0, text: Text { bytes: [0; 256], length: 0 } }
+        Generator { devices: devices.collect(), next: 0, second: 0, payload: [0; 256] }
     }
 
     /// How many of the load's first `messages` belong to [`Load::share`].
@@ -102,7 +131,7 @@ pub struct Generator {
     devices: Vec<Device>,
     next: usize,
     second: u64,
-    text: Text,
+    payload: [u8; 256],
 }
 
 #[derive(Debug)]
@@ -121,64 +150,38 @@ impl Generator {
         let device = &self.devices[self.next];
         self.next += 1;
 
-        let (wave, second, mut character) = (&*WAVE, self.second, device.character);
-        // Within `middle ± swing * 3 / 2`, with a period of 4 to 70 minutes.
-        let mut value = |middle: i32, swing: i32| {
+        const START: &[u8] = b"{\"ts\":";
+        let mut millis = itoa::Buffer::new();
+        let millis = millis.format(device.first_millis + self.second * 1000).as_bytes();
+        let mut length = START.len() + millis.len();
+        self.payload[..START.len()].copy_from_slice(START);
+        self.payload[START.len()..length].copy_from_slice(millis);
+
+        let (wave, mut character) = (&*WAVE, device.character);
+        for texts in &*TEXTS {
             character = character.rotate_left(6);
-            let step = (character >> 12).wrapping_add(second * (1 + (character & 15))) as usize % WAVE_STEPS;
-            let level = (character >> 4 & 1023) as i32 - 512;
-            middle + swing * (i32::from(wave[step]) + level) / 1024
-        };
-        let text = &mut self.text;
-        text.length = 0;
-        text.put(b"{\"ts\":");
-        text.put(itoa::Buffer::new().format(device.first_millis + second * 1000).as_bytes());
-        text.field::<0>(b",\"load\":", value(500, 250));
-        text.field::<2>(b",\"speed\":", value(500, 200));
-        text.field::<1>(b",\"temp\":", value(220, 80));
-        text.field::<1>(b",\"wind\":", value(80, 50));
-        text.field::<1>(b",\"voltage\":", value(4000, 120));
-        text.field::<2>(b",\"current\":", value(4500, 1500));
-        text.field::<0>(b",\"rpm\":", value(1480, 200));
-        text.field::<1>(b",\"torque\":", value(7000, 1800));
-        text.field::<2>(b",\"tilt\":", value(0, 300));
-        text.field::<0>(b",\"rssi\":", value(-70, 14));
-        text.put(b"}");
-        Message { topic: &device.topic, payload: &text.bytes[..text.length] }
+            // A period of 4 to 68 minutes.
+            let step = (character >> 13).wrapping_add(self.second * (1 + character % 16)) as usize % WAVE_STEPS;
+            let text = &texts[usize::from(wave[step]) + (character >> 4) as usize % OFFSET_LEVELS];
+            self.payload[length..][..text.padded.len()].copy_from_slice(&text.padded);
+            length += usize::from(text.length);
+        }
+        self.payload[length] = b'}';
+        Message { topic: &device.topic, payload: &self.payload[..=length] }
     }
 }
 
-/// Formats several times faster than `write!`, which would make the generator the bottleneck.
-#[derive(Debug)]
+/// Padded, because a copy of fixed size is far cheaper.
 struct Text {
-    bytes: [u8; 256],
-    length: usize,
+    padded: [u8; 16],
+    length: u8,
 }
 
 impl Text {
-    #[inline(always)]
-    fn put(&mut self, bytes: &[u8]) {
-        self.bytes[self.length..][..bytes.len()].copy_from_slice(bytes);
-        self.length += bytes.len();
-    }
-
-    /// Writes `scaled`, which has at most four digits, with a point before its last `DECIMALS`.
-    #[inline(always)]
-    fn field<const DECIMALS: usize>(&mut self, key: &[u8], scaled: i32) {
-        self.put(key);
-        self.bytes[self.length] = b'-';
-        self.length += usize::from(scaled < 0);
-        let number = scaled.unsigned_abs();
-        let digits = [number / 1000, number / 100 % 10, number / 10 % 10, number % 10].map(|digit| digit as u8);
-        let zeros = (u32::from_le_bytes(digits).trailing_zeros() as usize / 8).min(3 - DECIMALS);
-        let digits = digits.map(|digit| b'0' + digit);
-        // A copy of fixed size is far cheaper; what it writes beyond the whole part is overwritten.
-        self.put(&(u32::from_le_bytes(digits) >> (8 * zeros)).to_le_bytes());
-        self.length -= zeros + DECIMALS;
-        if DECIMALS > 0 {
-            self.put(b".");
-            self.put(&digits[4 - DECIMALS..]);
-        }
+    fn new(text: &str) -> Self {
+        let mut padded = [0; 16];
+        padded[..text.len()].copy_from_slice(text.as_bytes());
+        Self { padded, length: text.len() as u8 }
     }
 }
 
@@ -233,17 +236,5 @@ mod tests {
         let load = Load { devices: 10, start: Time::from_millis(START_MILLIS) };
         let shares = (0..4).flat_map(|client| by_topic(load.share(client, 4), load.share_of(107, client, 4)));
         assert_eq!(shares.collect::<BTreeMap<_, _>>(), by_topic(load.generator(), 107));
-    }
-
-    #[test]
-    fn numbers_are_written_as_the_standard_library_writes_them() {
-        for scaled in -9999..=9999 {
-            let mut text = Text { bytes: [0; 256], length: 0 };
-            text.field::<0>(b"", scaled);
-            text.field::<1>(b" ", scaled);
-            text.field::<2>(b" ", scaled);
-            let expected = format!("{scaled} {:.1} {:.2}", f64::from(scaled) / 10.0, f64::from(scaled) / 100.0);
-            assert_eq!(str::from_utf8(&text.bytes[..text.length]).unwrap(), expected);
-        }
     }
 }
