@@ -29,10 +29,11 @@ const MAX_SEGMENT_BLOCKS: usize = 1 << 16;
 /// Finished segments give way when the disk, which the store may share, has less than this free.
 const DISK_HEADROOM_BYTES: u64 = 1 << 30;
 
-/// A write that grows a file must sync its metadata too, which doubles a small commit's time. So a small frame at the
-/// end of a file takes zeros along for the next ones to overwrite. A large frame would only be written twice.
+/// A write that grows a file must sync its metadata too, which doubles a small commit's time. So while frames are
+/// small, the one at the end of a file takes zeros along for the next to overwrite. Large ones would gain nothing.
 const ZEROS_AHEAD_BYTES: usize = 512 << 10;
 const SMALL_FRAME_BYTES: usize = 64 << 10;
+const SMALL_FRAMES_IN_A_ROW: u64 = 8;
 
 pub enum Obstacle {
     /// The log is at `max_size`, and these readers have not finished its oldest segment.
@@ -56,6 +57,7 @@ pub struct Appender {
     released: Vec<Segment>,
     /// The disk has refused a write for want of room, whatever it says is free.
     pub starved: bool,
+    small_frames: u64,
     builder: FrameBuilder,
     pages: Pages,
 }
@@ -77,8 +79,8 @@ struct Active {
 
 impl Appender {
     pub fn new(shared: Arc<Shared>, state_files: StateFiles, max_size: u64, next_offset: u64) -> Self {
-        let (released, builder, pages) = Default::default();
-        Self { shared, state_files, max_size, next_offset, active: None, released, starved: false, builder, pages }
+        let (active, released, starved, small_frames, builder, pages) = Default::default();
+        Self { shared, state_files, max_size, next_offset, active, released, starved, small_frames, builder, pages }
     }
 
     /// Writes and syncs one frame from the front of `pending`. Returns its segment's first offset and its blocks.
@@ -102,10 +104,9 @@ impl Appender {
         let start = active.position - active.partial_page.len();
         let end = active.position + self.builder.length();
         let mut padded = end.next_multiple_of(PAGE);
-        if padded > active.file_length
-            && active.free_bytes >= DISK_HEADROOM_BYTES
-            && self.builder.length() <= SMALL_FRAME_BYTES
-        {
+        self.small_frames = if self.builder.length() <= SMALL_FRAME_BYTES { self.small_frames + 1 } else { 0 };
+        let zeros_pay = self.small_frames >= SMALL_FRAMES_IN_A_ROW && active.free_bytes >= DISK_HEADROOM_BYTES;
+        if padded > active.file_length && zeros_pay {
             padded = (padded + ZEROS_AHEAD_BYTES).min(active.capacity);
         }
         let pages = self.pages.take(padded - start);

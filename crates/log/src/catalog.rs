@@ -64,14 +64,21 @@ impl Shared {
         if let Some(blocks) = &segment.blocks {
             return Ok(Some(visit(&blocks[partition])));
         }
-        let (extents, end) = (segment.extents, segment.end);
+        let Segment { extents, end, length, .. } = *segment;
         drop(catalog);
         if let Some(blocks) = index::read_section(&*self.directory, first, &extents, partition)? {
             return Ok(Some(visit(&blocks)));
         }
 
         let marker = self.identity.marker(first);
-        let mut rebuilt = scan(&*self.directory, first, marker, End::Exactly(end))?;
+        let scanned = scan(&*self.directory, first, marker, End::Exactly(end))?;
+        // The summary knows where each partition ends. A loss beyond that would lie behind readers' positions, never
+        // be sent or finished, and so hold retention for ever.
+        let mut rebuilt = Segment { length, end, ..Segment::new(first) };
+        for (blocks, extent) in scanned.blocks.into_iter().flat_map(|blocks| *blocks).zip(extents) {
+            let within = blocks.into_iter().filter(|block| block.first < extent.end);
+            rebuilt.add(within.map(|block| Block { end: block.end.min(extent.end), ..block }));
+        }
         if self.catalog.lock().segment(first).is_none() {
             return Ok(None);
         }
@@ -139,7 +146,6 @@ impl Catalog {
 
     /// Puts `segment` in the place of the one with its first offset, if that is still here.
     pub fn replace(&mut self, segment: Segment) {
-        self.ends.iter_mut().zip(&segment.extents).for_each(|(end, extent)| *end = extent.end.max(*end));
         if let Some(old) = self.segment(segment.first) {
             *old = segment;
         }

@@ -124,7 +124,9 @@ impl Writer {
                 let catalog = self.shared.catalog.lock();
                 let can_release = !catalog.segments.is_empty() && catalog.holding_back().is_empty();
                 drop(catalog);
-                if !can_release {
+                if can_release {
+                    self.commit();
+                } else {
                     self.enter(Condition::DiskFull { retry_at: Instant::now() + DISK_FULL_RETRY });
                 }
             }

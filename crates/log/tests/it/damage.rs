@@ -131,6 +131,22 @@ async fn a_damaged_directory_costs_nothing_while_there_is_an_index_and_otherwise
 }
 
 #[tokio::test]
+async fn a_loss_found_while_rebuilding_an_index_troubles_only_its_partition_and_is_let_go() {
+    let rig = Rig::new(MIB);
+    append_frames(&*rig.open(), 0..100, 1, 1, 40).await;
+    let (segment, index) = (&rig.files("segment")[0], &rig.files("index")[0]);
+    flip(segment, payload_position(segment, 50) - PAYLOAD_AT);
+    flip(index, fs::read(index).unwrap().len() / 2);
+
+    let log = rig.open();
+    let mut consumer = store(&*log);
+    tokio::join!(append_frames(&*log, 100..3000, 100, 1, 1000), consumer.read(2999));
+    assert_read(&consumer, all_but(3000, 50..51));
+    assert_eq!(consumer.gaps.len(), 1);
+    assert!(!segment.exists());
+}
+
+#[tokio::test]
 async fn damage_to_an_index_a_header_or_a_state_file_costs_nothing() {
     let whole = three_segments().await;
     for kind in ["index", "segment", "state"] {

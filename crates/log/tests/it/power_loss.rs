@@ -9,7 +9,7 @@ use ropeway_core::{
     log::{Intake, Log, STORE_READER},
     status::AlarmKind,
 };
-use ropeway_log::faults::FaultyDisk;
+use ropeway_log::{OpenError, faults::FaultyDisk};
 use ropeway_testkit::log_conformance::{Checkpoints, Consumer, eventually, numbered, numbers_in_order, options};
 use tokio::task::JoinSet;
 
@@ -22,7 +22,7 @@ async fn every_acknowledged_record_survives_power_losses_once_and_in_order() {
     for seed in 0..3 {
         let disk = FaultyDisk::new(seed);
         let outcome = survive(&disk, seed, || ()).await;
-        assert!(outcome.lost.is_empty() && outcome.gaps == 0, "seed {seed}: {outcome:?}");
+        assert!(outcome.lost.is_empty() && outcome.gaps == 0 && outcome.refusal.is_none(), "seed {seed}: {outcome:?}");
         assert!(disk.power_losses() >= 50 && outcome.acknowledged > 2000, "seed {seed} did too little: {outcome:?}");
     }
 }
@@ -38,6 +38,7 @@ async fn the_checker_notices_when_syncs_do_nothing() {
 struct Outcome {
     acknowledged: usize,
     lost: Vec<u64>,
+    refusal: Option<OpenError>,
     gaps: usize,
 }
 
@@ -63,14 +64,15 @@ async fn survive(disk: &FaultyDisk, seed: u64, once_created: impl FnOnce()) -> O
     let ledger = Arc::new(Mutex::new(Ledger::default()));
     let mut stored = Stored::default();
 
-    for _ in 0..80 {
+    for _ in 0..90 {
         rig.monitor = Arc::default();
         let losses = disk.power_losses();
         // A short fuse burns out during recovery.
         disk.lose_power_after(if rng.u8(..5) == 0 { rng.u64(..20) } else { rng.u64(20..200) });
-        let Ok(log) = rig.try_open() else {
-            assert!(disk.power_losses() > losses, "seed {seed}: only a power loss may stop a recovery");
-            continue;
+        let log = match rig.try_open() {
+            Ok(log) => log,
+            Err(_) if disk.power_losses() > losses => continue,
+            Err(_) => break,
         };
         let mut publishers = JoinSet::new();
         for _ in 0..PUBLISHERS {
@@ -83,18 +85,21 @@ async fn survive(disk: &FaultyDisk, seed: u64, once_created: impl FnOnce()) -> O
             match mishap {
                 0 => disk.fail_syncs(1),
                 1 => disk.set_capacity(Some(disk.used_bytes())),
-                2 => return disk.kill(),
+                2 => return,
                 _ => {}
             }
             let stuck =
                 || rig.alarm(AlarmKind::Disk).is_some() || !store_runs && rig.alarm(AlarmKind::LogFull).is_some();
             eventually("the power fails", || disk.power_losses() > losses || stuck()).await;
-            // A process that is only killed leaves its successor a cache that the disk does not match.
-            if rng.u8(..4) == 0 { disk.kill() } else { disk.lose_power() }
         };
         tokio::select! {
             () = crash => {}
+            _ = publishers.join_next() => {}
             () = consumer.read_until(|_| false), if store_runs => {}
+        }
+        if disk.power_losses() == losses {
+            // A process that is only killed leaves its successor a cache that the disk does not match.
+            if rng.u8(..3) == 0 { disk.kill() } else { disk.lose_power() }
         }
         stored.keep(consumer);
         drop(log);
@@ -104,15 +109,17 @@ async fn survive(disk: &FaultyDisk, seed: u64, once_created: impl FnOnce()) -> O
     }
 
     disk.lose_power();
-    let log = rig.open();
-    let mut consumer = stored.resume(&*log);
-    consumer.step().await;
-    consumer.read_until(|_| backlog(&*log) == 0).await;
-    stored.keep(consumer);
+    let opened = rig.try_open();
+    if let Ok(log) = &opened {
+        let mut consumer = stored.resume(&**log);
+        consumer.step().await;
+        consumer.read_until(|_| backlog(&**log) == 0).await;
+        stored.keep(consumer);
+    }
     let read = BTreeSet::from_iter(numbers_in_order(&stored.records));
     let acknowledged = &ledger.lock().acknowledged;
     let lost = acknowledged.iter().copied().filter(|number| !read.contains(number)).take(10).collect();
-    Outcome { acknowledged: acknowledged.len(), lost, gaps: stored.gaps }
+    Outcome { acknowledged: acknowledged.len(), lost, gaps: stored.gaps, refusal: opened.err() }
 }
 
 async fn publish(intake: Arc<dyn Intake>, ledger: Arc<Mutex<Ledger>>, mut rng: Rng) {
