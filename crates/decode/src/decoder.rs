@@ -16,6 +16,9 @@ use crate::{
 /// Past this, a decoder drops its caches and buffers, so that neither odd keys nor one huge message pin memory.
 const MAX_RETAINED_BYTES: usize = 16 << 20;
 
+/// The most that a batch reserves on the evidence of one message.
+const MAX_RESERVED_BYTES: usize = 1 << 20;
+
 pub(crate) struct StreamDecoder {
     streams: Arc<Streams>,
     scratch: Scratch,
@@ -86,7 +89,7 @@ impl Decoder for StreamDecoder {
                 break;
             }
             if out.messages == 1 {
-                reserve_like_first(&mut out, messages, max_bytes);
+                reserve_like_first(&mut out, messages, max_bytes.min(MAX_RESERVED_BYTES));
             }
         }
         out

@@ -1,7 +1,7 @@
 //! The shortcut for a message that differs from an earlier one of its stream only in its values, as most do.
 //!
-//! A precedent is that earlier payload with its fields cut out. If the bytes between a new message's values are the same,
-//! so are its structure and its names, and only the values need reading. This is only a cache: it gives the same
+//! A precedent is that earlier payload with its fields cut out. If a new message has the same bytes between its values,
+//! it has the same structure and names, and only the values need reading. This is only a cache: it gives the same
 //! fields as parsing and flattening would, or declines.
 
 use super::scan;
