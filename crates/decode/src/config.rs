@@ -26,6 +26,8 @@ pub struct StreamConfig {
     pub only: Vec<String>,
     pub omit: Vec<String>,
     pub flatten: Option<bool>,
+    /// For the MongoDB store: the user's own collections that the stream's view also spans.
+    pub include: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

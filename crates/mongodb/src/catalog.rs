@@ -86,6 +86,11 @@ pub async fn get(connection: &Connection, name: &str) -> Result<Option<Entry>> {
     Ok(find(connection, doc! { "_id": name }).await?.pop())
 }
 
+/// False when the server cannot say.
+pub async fn is_dropped(connection: &Connection, name: &str) -> bool {
+    matches!(get(connection, name).await, Ok(Some(Entry { state: State::Dropping | State::Gone, .. })))
+}
+
 pub async fn latest_ordinal(connection: &Connection, collection: &str, span: Span) -> Result<i64> {
     let filter = doc! { "collection": collection, "start": span.start.0, "end": span.end.0 };
     let command = doc! { "find": CATALOG, "filter": filter, "sort": { "ordinal": -1 }, "limit": 1 };

@@ -29,7 +29,7 @@ const NEEDED_ACTIONS: [&str; 9] = [
 /// What [`crate::MongoStore::check`] found on a server that will do.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Report {
-    /// Such as "MongoDB 8.0.23, replica set rs0".
+    /// Such as "8.0.23, replica set rs0".
     pub server: String,
     /// What works, but perhaps not as the user expects.
     pub notes: Vec<String>,
@@ -127,9 +127,9 @@ impl Server {
 
     fn describe(&self) -> String {
         match &self.replica_set {
-            _ if self.sharded => format!("MongoDB {}, sharded cluster", self.version),
-            Some(name) => format!("MongoDB {}, replica set {name}", self.version),
-            None => format!("MongoDB {}, standalone", self.version),
+            _ if self.sharded => format!("{}, sharded cluster", self.version),
+            Some(name) => format!("{}, replica set {name}", self.version),
+            None => format!("{}, standalone", self.version),
         }
     }
 }

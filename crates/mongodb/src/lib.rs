@@ -61,6 +61,21 @@ impl MongoStore {
         self.named(async { call(self.periods.get_or_try_init(|| self.set_up()).await?).await }).await
     }
 
+    /// Runs a read of one period. If `keep` drops the period meanwhile, the read just ends.
+    async fn reading<T: Default>(
+        &self,
+        period: &Period,
+        read: impl Future<Output = Result<T>>,
+    ) -> Result<T, StoreError> {
+        self.named(async {
+            match read.await {
+                Err(_) if catalog::is_dropped(&self.connection, &period.name).await => Ok(T::default()),
+                outcome => outcome,
+            }
+        })
+        .await
+    }
+
     async fn set_up(&self) -> Result<Periods> {
         let server = check::Server::probe(&self.connection).await?;
         server.require(self.options.layout)?;
@@ -130,11 +145,11 @@ impl History for MongoStore {
     }
 
     async fn read(&self, period: &Period, selection: &Selection, pages: mpsc::Sender<Page>) -> Result<(), StoreError> {
-        self.named(read::send(&self.connection, self.options.layout, period, selection, pages)).await
+        self.reading(period, read::send(&self.connection, self.options.layout, period, selection, pages)).await
     }
 
     async fn count(&self, period: &Period, selection: &Selection) -> Result<u64, StoreError> {
-        self.named(read::count(&self.connection, period, selection)).await
+        self.reading(period, read::count(&self.connection, period, selection)).await
     }
 
     async fn dead_letters(&self, out: mpsc::Sender<DeadLetter>) -> Result<(), StoreError> {

@@ -1,6 +1,6 @@
 //! What a user can choose.
 
-use std::{collections::BTreeMap, num::NonZeroU64, time::Duration};
+use std::{collections::BTreeMap, fmt, num::NonZeroU64, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,11 @@ impl MongoOptions {
             patience: Duration::from_secs(30),
         }
     }
+
+    /// Whether MongoDB allows a user's collection to have this name.
+    pub fn can_include(name: &str) -> bool {
+        !(name.is_empty() || name.contains(['$', '\0']) || name.starts_with('.') || name.starts_with("system."))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,4 +45,10 @@ pub enum Layout {
     Timeseries,
     /// Ordinary collections with an index on device and time.
     Documents,
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }

@@ -124,12 +124,12 @@ impl Config {
 
 impl File {
     fn into_config(self, path: Option<&Path>) -> Result<Config, Invalid> {
-        let Self { data_dir, ignore, mqtt, http, flow, log, store, workers, streams } = self;
+        let Self { data_dir, ignore, mqtt, http, flow, log, mut store, workers, streams } = self;
         mqtt.validate()?;
         http.validate()?;
         flow.validate(mqtt.max_packet_size)?;
         log.validate()?;
-        store.validate()?;
+        store.resolve(&streams)?;
         workers.validate()?;
         let streams = Streams::compile(&streams, &ignore).map_err(|error| {
             let key: Vec<&str> = ["streams", &error.stream].into_iter().chain(error.key.split('.')).collect();

@@ -45,7 +45,7 @@ fn init_writes_a_valid_config_and_never_overwrites() -> Result<()> {
     let is_setting = |line: &&str| line.starts_with('[') || line.split(' ').nth(1) == Some("=");
     let uncommented = written.lines().map(|line| line.strip_prefix("# ").filter(is_setting).unwrap_or(line));
     fs::write(&path, uncommented.collect::<Vec<_>>().join("\n"))?;
-    assert_mentions(&instance.stdout(&["check"])?, &["gondolas", "line_packets", "ok"]);
+    // `try` validates all of it offline, where `check` would probe the example addresses.
     let packet = hex::encode(r#"{"cabins":[{"id":1,"v":1}]}"#);
     let trial = ran(&mut instance.command(&["try", "line_packets", "--topic", "lift/a/all/state", "--hex", &packet]))?;
     assert_mentions(&trial.expect(0, &[]).stdout, &["\"a/1\""]);

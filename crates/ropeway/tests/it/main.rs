@@ -6,6 +6,7 @@ mod dead_letters;
 mod demo;
 mod durability;
 mod lifecycle;
+mod mongodb;
 mod payloads;
 mod query;
 mod support;
