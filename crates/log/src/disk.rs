@@ -2,6 +2,7 @@
 
 use std::{
     fs, io,
+    ops::Range,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
@@ -44,6 +45,8 @@ pub trait File: Send {
     fn sync(&self) -> io::Result<()>;
     /// Makes the next reads come from the disk.
     fn forget_cache(&self) -> io::Result<()>;
+    /// A hint that these bytes are about to be read.
+    fn prefetch(&self, _bytes: Range<usize>) {}
 }
 
 impl dyn Directory {
@@ -193,5 +196,11 @@ impl File for fs::File {
         #[cfg(target_os = "linux")]
         rustix::fs::fadvise(self, 0, None, rustix::fs::Advice::DontNeed)?;
         Ok(())
+    }
+
+    #[cfg(target_os = "linux")]
+    fn prefetch(&self, bytes: Range<usize>) {
+        let length = std::num::NonZero::new(bytes.len() as u64);
+        let _ = rustix::fs::fadvise(self, bytes.start as u64, length, rustix::fs::Advice::WillNeed);
     }
 }

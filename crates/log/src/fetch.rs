@@ -71,6 +71,10 @@ impl Plan {
         for (segment, blocks) in &self.runs {
             let name = segment_name(*segment);
             let file = shared.directory.open_existing(&name)?;
+            if let Some(file) = &file {
+                // Asked for together, so that each read does not wait its turn behind the writer's syncs.
+                stretches(blocks).for_each(|bytes| file.prefetch(bytes));
+            }
             let mut source = Source { file, buffer: &mut buffer, loaded: 0..0, cache_forgotten: false };
             for (at, block) in blocks.iter().enumerate() {
                 if let Some(bytes) = source.verified(&blocks[at..])? {
@@ -93,6 +97,20 @@ impl Plan {
         }
         Ok(Fetched::Records { records, end })
     }
+}
+
+/// The file's bytes that hold `blocks`, with neighbours joined into one read.
+fn stretches(blocks: &[Block]) -> impl Iterator<Item = Range<usize>> {
+    let mut blocks = blocks.iter().filter(|block| !block.is_lost()).map(Block::bytes).peekable();
+    std::iter::from_fn(move || {
+        let Range { start, mut end } = blocks.next()?;
+        while let Some(next) =
+            blocks.next_if(|next| next.start <= end + MAX_SKIPPED_BYTES && next.end <= start + MAX_READ_BYTES)
+        {
+            end = end.max(next.end);
+        }
+        Some(start..end)
+    })
 }
 
 fn skip_to(records: &[u8], cursor: u64) -> &[u8] {
@@ -126,13 +144,7 @@ impl Source<'_> {
         let wanted = blocks[0].bytes();
         loop {
             if wanted.start < self.loaded.start || wanted.end > self.loaded.end {
-                let mut end = wanted.end;
-                for next in blocks[1..].iter().map(Block::bytes) {
-                    if next.start > end + MAX_SKIPPED_BYTES || next.end > wanted.start + MAX_READ_BYTES {
-                        break;
-                    }
-                    end = end.max(next.end);
-                }
+                let end = stretches(blocks).next().map_or(wanted.end, |stretch| stretch.end);
                 self.buffer.resize(self.buffer.len().max(end - wanted.start), 0);
                 let read = file.read_at(&mut self.buffer[..end - wanted.start], wanted.start as u64)?;
                 self.loaded = wanted.start..wanted.start + read;
