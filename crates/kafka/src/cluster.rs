@@ -34,6 +34,9 @@ const RESERVED: &[&str] = &[
     "transactional.id",
 ];
 
+const FOR_MEMBERS: [&str; 5] =
+    ["group.protocol", "group.remote.assignor", "group.instance.id", "max.poll.interval.ms", "session.timeout.ms"];
+
 /// One `[kafka.NAME]` table.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -146,6 +149,8 @@ impl Cluster {
         };
         client
             .set_log_level(RDKafkaLogLevel::Error)
+            // Also while the client is being made, when it warns of each property that is meant for another kind.
+            .set("log_level", "3")
             .set("bootstrap.servers", config.brokers.join(","))
             .set("client.id", "ropeway")
             .set("security.protocol", protocol)
@@ -175,6 +180,15 @@ impl Cluster {
         let own = config.properties.iter().map(|(key, value)| (&**key, &*value.0));
         for (key, value) in settings.iter().copied().chain(own) {
             client.set(key, value);
+        }
+        client
+    }
+
+    /// The settings for a consumer that names a group but never joins it.
+    pub(crate) fn lone_consumer(&self, group: &str, settings: &[(&str, &str)]) -> ClientConfig {
+        let mut client = self.client(&[&[("group.id", group), ("enable.auto.commit", "false")], settings].concat());
+        for key in FOR_MEMBERS {
+            client.remove(key);
         }
         client
     }

@@ -1,6 +1,7 @@
 //! A consumer that belongs to no group and fetches just the partitions that it is told to, for as long as it is told to.
 
 use std::{
+    collections::VecDeque,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -22,21 +23,23 @@ use crate::{
 
 const SAMPLE_FETCH_BYTES: usize = 16 << 10;
 const SAMPLE_LIMIT: Duration = Duration::from_secs(1);
+/// An answer that is being unpacked when its partition ends is left in that partition's own queue, megabytes of it,
+/// until the partition begins again. It is thrown out after these times: the first is nearly always enough.
+const SWEEP_DELAYS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(500)];
 
 pub struct Fetcher {
     consumer: BaseConsumer,
     /// The id of each topic that librdkafka has met.
     topics: HashMap<Arc<str>, Arc<str>>,
+    /// For each of [`SWEEP_DELAYS`], the partitions that have ended, and when.
+    unswept: [VecDeque<(Instant, Arc<str>, i32)>; 2],
 }
 
 impl Fetcher {
     /// librdkafka holds about two answers of `fetch_bytes` from each broker, unpacked.
     pub fn new(ledger: &Ledger, fetch_bytes: usize) -> Result<Self> {
         let fetch_bytes = &*fetch_bytes.to_string();
-        let mut config = ledger.scope.cluster.client(&[
-            // Never joined or committed to, but librdkafka assigns nothing without one.
-            ("group.id", ledger.scope.groups.first().map_or("ropeway", |group| group)),
-            ("enable.auto.commit", "false"),
+        let settings = [
             ("enable.auto.offset.store", "false"),
             ("auto.offset.reset", "error"),
             ("isolation.level", "read_committed"),
@@ -52,13 +55,15 @@ impl Fetcher {
             ("fetch.error.backoff.ms", "100"),
             // A batch is returned whole, however large. This is librdkafka's largest.
             ("receive.message.max.bytes", "2147483647"),
-        ]);
+        ];
+        // librdkafka assigns nothing without a group.
+        let group = ledger.scope.groups.first().map_or("ropeway", |group| group);
+        let mut config = ledger.scope.cluster.lone_consumer(group, &settings);
         // This one limits only what is sent, but librdkafka refuses a smaller `fetch.max.bytes`.
         config.set("message.max.bytes", config.get("fetch.max.bytes").unwrap_or(fetch_bytes).to_owned());
-        config.remove("group.protocol").remove("group.remote.assignor").remove("group.instance.id");
         // Errors arrive as records do, and the admin client words the rest.
         config.remove("debug").set("log_level", "0").set_log_level(RDKafkaLogLevel::Emerg);
-        Ok(Self { consumer: config.create()?, topics: HashMap::default() })
+        Ok(Self { consumer: config.create()?, topics: HashMap::default(), unswept: Default::default() })
     }
 
     /// False if it has met another topic of that name, whose leaders and epochs librdkafka may still remember.
@@ -78,12 +83,23 @@ impl Fetcher {
     }
 
     /// Whatever was fetched ahead for these is discarded, and never mixes with a later [`Self::begin`].
-    pub fn end<'a>(&self, tracks: impl Iterator<Item = &'a Track>) -> Result<()> {
+    pub fn end<'a>(&mut self, tracks: impl Iterator<Item = &'a Track> + Clone) -> Result<()> {
+        let now = Instant::now();
+        for unswept in &mut self.unswept {
+            unswept.extend(tracks.clone().map(|track| (now, track.topic.clone(), track.number)));
+        }
         Ok(self.consumer.incremental_unassign(&partition_list(tracks.map(|track| (track, 0))))?)
     }
 
-    pub fn poll(&self, timeout: Duration, take: impl FnMut(Fetched<'_>)) {
-        ffi::consume(self.consumer.client(), timeout, take);
+    pub fn poll(&mut self, timeout: Duration, mut take: impl FnMut(Fetched<'_>)) {
+        ffi::consume(self.consumer.client(), None, timeout, &mut take);
+        let now = Instant::now();
+        for (unswept, delay) in self.unswept.iter_mut().zip(SWEEP_DELAYS) {
+            while let Some((_, topic, number)) = unswept.pop_front_if(|(ended, ..)| *ended + delay <= now) {
+                // If the partition has begun again, its queue leads to the common one, whose records count.
+                ffi::consume(self.consumer.client(), Some((&topic, number)), Duration::ZERO, &mut take);
+            }
+        }
     }
 }
 
@@ -109,7 +125,7 @@ impl Sampler {
     /// A sample from each place that gives one in time.
     pub fn sample(&mut self, ledger: &Ledger, places: &[(Arc<Track>, u64)]) -> Vec<Option<Sample>> {
         let mut samples = vec![None; places.len()];
-        if let Some(fetcher) = &self.0 {
+        if let Some(fetcher) = &mut self.0 {
             // Errors queue up until they are polled.
             fetcher.poll(Duration::ZERO, |_| {});
         }

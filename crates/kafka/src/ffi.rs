@@ -187,8 +187,13 @@ pub fn take_log<C: ClientContext>(client: &Client<C>) -> Vec<String> {
     }
 }
 
-/// Waits up to `timeout` for a consumer to have fetched something, then passes on all that it has.
-pub fn consume<C: ClientContext, F: FnMut(Fetched<'_>)>(consumer: &Client<C>, timeout: Duration, mut take: F) {
+/// Waits up to `timeout` for a consumer's queue, or that of one `partition`, to hold something, and passes it all on.
+pub fn consume<C: ClientContext, F: FnMut(Fetched<'_>)>(
+    consumer: &Client<C>,
+    partition: Option<(&str, i32)>,
+    timeout: Duration,
+    mut take: F,
+) {
     unsafe extern "C" fn each<F: FnMut(Fetched<'_>)>(message: *mut c::rd_kafka_message_t, take: *mut c_void) {
         // SAFETY: `take` is the closure below, and the message lives until this returns.
         let (message, take) = unsafe { (&*message, &mut *take.cast::<F>()) };
@@ -198,9 +203,15 @@ pub fn consume<C: ClientContext, F: FnMut(Fetched<'_>)>(consumer: &Client<C>, ti
     }
     // SAFETY: the callback runs on this thread, before the call returns.
     unsafe {
-        let queue = Owned(c::rd_kafka_queue_get_consumer(consumer.native_ptr()), c::rd_kafka_queue_destroy);
-        assert!(!queue.0.is_null(), "a consumer with a group id has a queue");
-        c::rd_kafka_consume_callback_queue(queue.0, millis(timeout), Some(each::<F>), (&raw mut take).cast());
+        let queue = match partition.map(|(topic, number)| (c_string(topic), number)) {
+            None => c::rd_kafka_queue_get_consumer(consumer.native_ptr()),
+            Some((Ok(topic), number)) => c::rd_kafka_queue_get_partition(consumer.native_ptr(), topic.as_ptr(), number),
+            Some((Err(_), _)) => ptr::null_mut(),
+        };
+        let queue = Owned(queue, c::rd_kafka_queue_destroy);
+        if !queue.0.is_null() {
+            c::rd_kafka_consume_callback_queue(queue.0, millis(timeout), Some(each::<F>), (&raw mut take).cast());
+        }
     }
 }
 

@@ -69,8 +69,7 @@ pub fn pin(ledger: &Ledger, tracks: &[Arc<Track>]) -> Result<()> {
             all_offsets(admin, &foreign, Edge::End)?;
             offsets.iter_mut().zip(found).for_each(|(offset, found)| *offset = found.unwrap_or(*offset));
         }
-        let mut config = scope.cluster.client(&[("group.id", group), ("enable.auto.commit", "false")]);
-        let consumer: BaseConsumer = config.remove("group.protocol").create()?;
+        let consumer: BaseConsumer = scope.cluster.lone_consumer(group, &[]).create()?;
         commit(&consumer, &foreign.iter().cloned().zip(offsets).collect::<Vec<_>>())?;
     }
     Ok(())

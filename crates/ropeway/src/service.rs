@@ -57,16 +57,24 @@ pub struct Service {
 
 impl Service {
     pub async fn start(config: &Config, only: Option<Role>) -> Result<Self> {
+        if only != Some(Role::Intake) {
+            wiring::log::refuse_unshared_store(config)?;
+        }
         raise_open_file_limit();
         let monitor = Arc::new(Monitor::default());
         // First, since its lock also guards the store, and is the better explanation for a busy port.
-        let log = wiring::log::open(config, monitor.clone()).await?;
+        let opened = wiring::log::open(config, monitor.clone()).await?;
+        let log = opened.log();
 
         let http = TcpListener::bind(config.http.listen).await;
         let http = http.map_err(|error| listen_error("http", config.http.listen, &error))?;
         let mqtt = match only {
             Some(Role::Readers) => None,
             _ => Some(bind_mqtt(config, &*log, &monitor).await?),
+        };
+        let mirrors = match only {
+            Some(Role::Readers) => Vec::new(),
+            _ => wiring::kafka::start_mirrors(config, &opened, &monitor)?,
         };
         let reader = match only {
             Some(Role::Intake) => None,
@@ -85,6 +93,9 @@ impl Service {
         if let Some(listener) = mqtt {
             info!("MQTT listening on {}", listener.local_addr());
             service.sources.spawn(listener.run(service.stopping.clone()));
+        }
+        for mirror in mirrors {
+            service.sources.spawn(mirror.run(service.stopping.clone()));
         }
         service.sources.close();
         let api =

@@ -13,6 +13,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use rdkafka::{
     ClientConfig, ClientContext, Offset, TopicPartitionList,
+    config::RDKafkaLogLevel,
     consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext},
     error::{KafkaError, RDKafkaErrorCode},
     types::RDKafkaRespErr,
@@ -55,6 +56,7 @@ pub struct Member {
 
 #[derive(Clone)]
 struct Context {
+    group: Arc<str>,
     commands: mpsc::Sender<Command>,
     outbox: Arc<Outbox>,
     /// The last refusal by the group's coordinator, and since when they have come.
@@ -79,7 +81,12 @@ impl Member {
             ]);
         }
         let config = cluster.client(&settings);
-        let consumer = config.create_with_context(Context { commands, outbox, trouble: Arc::default() })?;
+        let consumer = config.create_with_context(Context {
+            group: (**group).into(),
+            commands,
+            outbox,
+            trouble: Arc::default(),
+        })?;
         let outage = ledger.outage(&format!("group {group}"));
         Ok(Self { ledger, config, consumer, catalog: Arc::default(), outage })
     }
@@ -159,6 +166,7 @@ impl Context {
     fn give_up(&self, consumer: &BaseConsumer<Self>, seats: Vec<Seat>) {
         let mut sorted = seats.clone();
         sorted.sort_unstable();
+        tracing::info!(group = &*self.group, lost = consumer.assignment_lost(), "{} partitions given up", seats.len());
         if consumer.assignment_lost() {
             let _ = self.commands.send(Command::Lose(seats));
         } else {
@@ -177,6 +185,11 @@ impl Context {
 }
 
 impl ClientContext for Context {
+    /// Alarms tell of an outage once, where librdkafka does at every attempt.
+    fn log(&self, _: RDKafkaLogLevel, _: &str, message: &str) {
+        tracing::debug!("librdkafka: {message}");
+    }
+
     fn error(&self, error: KafkaError, reason: &str) {
         use RDKafkaErrorCode::*;
         // The survey reports a cluster that is down. These are faults that only a member meets.
@@ -195,6 +208,9 @@ impl ConsumerContext for Context {
         let nothing = TopicPartitionList::new();
         let answered = if change == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
             *self.trouble.lock() = None;
+            if !seats.is_empty() {
+                tracing::info!(group = &*self.group, "{} partitions assigned", seats.len());
+            }
             let _ = self.commands.send(Command::Grant(seats));
             consumer.incremental_assign(&nothing)
         } else {

@@ -26,6 +26,7 @@ pub struct Turn {
     patience: Duration,
     /// A position, and since when the turn has stood there.
     standing: (u64, Instant),
+    reviewed_bytes: usize,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -52,6 +53,7 @@ impl Turn {
             slice_bytes,
             patience: lane.patience(),
             standing: (lane.position, now),
+            reviewed_bytes: 0,
         }
     }
 
@@ -91,9 +93,17 @@ impl Turn {
         if self.standing.0 != self.position {
             self.standing = (self.position, now);
         }
-        if self.ending.is_none() && self.position >= self.goal {
+        let bytes = self.records.len();
+        let last_answer = bytes - std::mem::replace(&mut self.reviewed_bytes, bytes);
+        if self.ending.is_some() {
+            return true;
+        }
+        if self.position >= self.goal {
             self.ending = Some(Ending::CaughtUp);
-        } else if self.ending.is_none() && now > self.standing.1 + self.patience {
+        } else if bytes + last_answer.min(self.slice_bytes / 4) > self.slice_bytes {
+            // Of one more answer like that, some would have to be thrown away and fetched again.
+            self.ending = Some(Ending::Full(0));
+        } else if now > self.standing.1 + self.patience {
             self.ending = Some(Ending::Silent);
         }
         self.ending.is_some()

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use rdkafka::{
     ClientContext, Message,
+    config::RDKafkaLogLevel,
     error::KafkaError,
     message::{Header, OwnedHeaders},
     producer::{BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer},
@@ -164,6 +165,11 @@ pub fn tally<'a>(round: &'a [Append], landed: &[Option<Landing>]) -> Vec<Written
 }
 
 impl ClientContext for Reports {
+    /// Alarms tell of an outage once, where librdkafka does at every attempt.
+    fn log(&self, _: RDKafkaLogLevel, _: &str, message: &str) {
+        tracing::debug!("librdkafka: {message}");
+    }
+
     fn error(&self, _: KafkaError, reason: &str) {
         reason.clone_into(&mut self.last_error.lock());
     }

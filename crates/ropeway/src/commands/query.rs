@@ -15,7 +15,7 @@ use crate::{
     Usage,
     config::Config,
     output::{self, Format, ReadingsWriter},
-    wiring,
+    service, wiring,
 };
 
 #[derive(clap::Args)]
@@ -61,6 +61,8 @@ impl Query {
             return Ok(out.flush()?);
         }
 
+        // A stream's collections are all read at once, and in SQLite each is a file.
+        service::raise_open_file_limit();
         let mut pages = history::query(store, &self.stream, selection).await?;
         let format = self.format();
         let mut writer = ReadingsWriter::new(output::file_or_stdout(self.output.as_deref())?, format, self.zone)?;

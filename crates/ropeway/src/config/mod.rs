@@ -1,9 +1,11 @@
 //! `ropeway.toml`. Every key is optional, and every mistake is reported with its line.
 
 mod environment;
+mod kafka;
 mod listen;
 pub mod log;
 mod source;
+mod sources;
 pub mod store;
 pub mod values;
 
@@ -17,12 +19,15 @@ use std::{
 use bytesize::ByteSize;
 use indexmap::IndexMap;
 use ropeway_decode::{StreamConfig, Streams, TopicFilter};
+use ropeway_kafka::{ClusterConfig, KafkaLogOptions};
 use serde::Deserialize;
 
 use self::{
+    kafka::Clusters,
     listen::{HttpConfig, MqttConfig},
     log::LogConfig,
     source::Source,
+    sources::{MirrorConfig, SourceConfig},
     store::StoreConfig,
 };
 use crate::Usage;
@@ -45,6 +50,9 @@ pub struct Config {
     pub http: HttpConfig,
     pub flow: FlowConfig,
     pub log: LogConfig,
+    /// `None` for the embedded log.
+    pub kafka_log: Option<KafkaLogOptions>,
+    pub mirrors: Vec<MirrorConfig>,
     pub store: StoreConfig,
     pub workers: WorkersConfig,
     pub streams: Arc<Streams>,
@@ -60,6 +68,8 @@ struct File {
     http: HttpConfig,
     flow: FlowConfig,
     log: LogConfig,
+    kafka: IndexMap<String, ClusterConfig>,
+    sources: IndexMap<String, SourceConfig>,
     store: StoreConfig,
     workers: WorkersConfig,
     streams: IndexMap<String, StreamConfig>,
@@ -124,11 +134,14 @@ impl Config {
 
 impl File {
     fn into_config(self, path: Option<&Path>) -> Result<Config, Invalid> {
-        let Self { data_dir, ignore, mqtt, http, flow, log, mut store, workers, streams } = self;
+        let Self { data_dir, ignore, mqtt, http, flow, log, kafka, sources, mut store, workers, streams } = self;
         mqtt.validate()?;
         http.validate()?;
         flow.validate(mqtt.max_packet_size)?;
         log.validate()?;
+        let clusters = Clusters::new(kafka, path)?;
+        let mirrors = sources::resolve(sources, &clusters, &log, &flow)?;
+        let kafka_log = log.on_kafka(&clusters, &mirrors, mqtt.max_packet_size)?;
         store.resolve(&streams)?;
         workers.validate()?;
         let streams = Streams::compile(&streams, &ignore).map_err(|error| {
@@ -136,8 +149,8 @@ impl File {
             Invalid::at(&key, format!("stream `{}`: {}", error.stream, error.message))
         })?;
         let data_dir = resolve_data_dir(data_dir.as_deref().unwrap_or(Path::new("ropeway-data")), path)?;
-        let path = path.map(Path::to_owned);
-        Ok(Config { path, data_dir, mqtt, http, flow, log, store, workers, streams: Arc::new(streams) })
+        let (path, streams) = (path.map(Path::to_owned), Arc::new(streams));
+        Ok(Config { path, data_dir, mqtt, http, flow, log, kafka_log, mirrors, store, workers, streams })
     }
 }
 
@@ -162,6 +175,11 @@ impl FlowConfig {
     /// Credits come back at every sync, so more than a few syncs' worth buys no speed.
     pub fn intake_bytes(&self) -> usize {
         (self.memory_limit.as_u64() / 16).min(MAX_INTAKE_BYTES) as usize
+    }
+
+    /// For the slices of all Kafka sources together. Their copies and librdkafka take about twice as much again.
+    fn mirror_bytes(&self) -> usize {
+        (self.memory_limit.as_u64() / 32) as usize
     }
 
     fn validate(&self, max_packet_size: ByteSize) -> Result<(), Invalid> {

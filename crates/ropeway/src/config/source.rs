@@ -17,6 +17,8 @@ use crate::Usage;
 
 /// A shorter value turns up in ordinary words and numbers, and is no secret.
 const MIN_SECRET_BYTES: usize = 4;
+/// Parts of the names of keys, Kafka's client properties among them.
+const SECRET_KEYS: [&str; 5] = ["password", "passphrase", "secret", "key.pem", "jaas"];
 const LIKELY_TYPO: f64 = 0.8;
 
 pub struct Source<'a> {
@@ -127,11 +129,11 @@ fn nearest_name_hint(message: &str) -> Option<String> {
     })
 }
 
-/// Stars out the `user:password` of a URL and the value of a password key, keeping every byte's position.
+/// Stars out the `user:password` of a URL and the value of a secret key, keeping every byte's position.
 fn mask_passwords(text: &str) -> String {
     let mask = |line: &str| {
         let in_url = line.find("://").map(|scheme| scheme + 3).zip(line.rfind('@'));
-        let in_key = line.to_ascii_lowercase().find("password").and_then(|key| {
+        let in_key = SECRET_KEYS.iter().filter_map(|key| line.to_ascii_lowercase().find(key)).min().and_then(|key| {
             let value = key + line[key..].find('=')? + 1;
             Some((line.len() - line[value..].trim_start().len(), line.trim_end().len()))
         });

@@ -1,5 +1,6 @@
 //! From the config to the log and the store that it names. The only place that knows their implementations.
 
+pub mod kafka;
 pub mod log;
 pub mod store;
 

@@ -5,6 +5,7 @@ mod config;
 mod dead_letters;
 mod demo;
 mod durability;
+mod kafka;
 mod lifecycle;
 mod mongodb;
 mod payloads;

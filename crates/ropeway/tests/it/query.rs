@@ -1,6 +1,10 @@
 //! `ropeway query`.
 
-use std::{fs, io::Read, process::Stdio};
+use std::{
+    fs,
+    io::Read,
+    process::{Command, Stdio},
+};
 
 use anyhow::Result;
 use ropeway_testkit::instance::{Instance, json_lines};
@@ -110,6 +114,18 @@ fn a_field_first_seen_in_the_last_reading_has_its_column_and_a_closed_pipe_is_qu
         let output = child.wait_with_output()?;
         assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &b""[..]), "{format}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_query_spans_more_collections_than_the_soft_limit_on_open_files() -> Result<()> {
+    let config = "[streams.sites]\ntopic = '{device}'\ncollection = 'site_{device}'";
+    // Several pages in each, so that no file is closed before the last is open.
+    let payload = json!(vec![json!({ "text": "x".repeat(70_000) }); 4]).to_string();
+    let instance = stored(config, (0..20).map(|site| message(&site.to_string(), &payload)))?;
+    let script = r#"ulimit -Sn 32 && exec "$0" query sites --format jsonl"#;
+    let query = ran(Command::new("sh").args(["-c", script, BINARY]).current_dir(instance.dir()))?;
+    assert_eq!((query.code, query.stdout.lines().count()), (Some(0), 80), "{}", query.stderr);
     Ok(())
 }
 

@@ -47,6 +47,11 @@ pub struct Client {
 
 pub struct Writer(BaseProducer<Failures>);
 
+pub struct Member {
+    consumer: BaseConsumer,
+    topic: String,
+}
+
 #[derive(Default)]
 struct Failures(AtomicUsize);
 
@@ -60,10 +65,19 @@ impl Client {
 
     /// Returns once every partition has a leader.
     pub fn create(&self, topic: &str, partitions: i32, settings: &[(&str, &str)]) -> Result<()> {
-        let replication = TopicReplication::Fixed(1);
-        let new = NewTopic { name: topic, num_partitions: partitions, replication, config: settings.to_vec() };
-        succeeded(block_on(self.admin.create_topics([&new], &options()))?)?;
-        self.wait_for_partitions(topic, partitions)
+        self.create_many(&[topic.to_owned()], partitions, settings)
+    }
+
+    pub fn create_many(&self, topics: &[String], partitions: i32, settings: &[(&str, &str)]) -> Result<()> {
+        for topics in topics.chunks(50) {
+            let new = topics.iter().map(|name| NewTopic {
+                config: settings.to_vec(),
+                ..NewTopic::new(name, partitions, TopicReplication::Fixed(1))
+            });
+            succeeded(block_on(self.admin.create_topics(&new.collect::<Vec<_>>(), &options()))?)?;
+            self.wait_for_partitions(&topics[topics.len() - 1], partitions)?;
+        }
+        Ok(())
     }
 
     pub fn widen(&self, topic: &str, partitions: i32) -> Result<()> {
@@ -155,15 +169,16 @@ impl Client {
     }
 
     /// Joins `group`, commits an offset for each partition, and stays a member until the result is dropped.
-    pub fn join(&self, group: &str, topic: &str, offsets: &[i64]) -> Result<impl Sized + use<>> {
+    pub fn join(&self, group: &str, topic: &str, offsets: &[i64]) -> Result<Member> {
         let consumer = self.consumer(group)?;
         consumer.subscribe(&[topic])?;
         wait_until("an assignment", || {
             consumer.poll(Duration::from_millis(50));
             Ok((consumer.assignment()?.count() > 0).then_some(()))
         })?;
-        consumer.commit(&list(topic, (0..).zip(offsets.iter().copied().map(Offset::Offset)))?, CommitMode::Sync)?;
-        Ok(consumer)
+        let member = Member { consumer, topic: topic.to_owned() };
+        member.commit(offsets)?;
+        Ok(member)
     }
 
     fn consumer(&self, group: &str) -> Result<BaseConsumer> {
@@ -208,6 +223,13 @@ impl Writer {
 
     pub fn end_transaction(&self, commit: bool) -> Result<()> {
         Ok(if commit { self.0.commit_transaction(DEADLINE) } else { self.0.abort_transaction(DEADLINE) }?)
+    }
+}
+
+impl Member {
+    pub fn commit(&self, offsets: &[i64]) -> Result<()> {
+        let offsets = list(&self.topic, (0..).zip(offsets.iter().copied().map(Offset::Offset)))?;
+        Ok(self.consumer.commit(&offsets, CommitMode::Sync)?)
     }
 }
 

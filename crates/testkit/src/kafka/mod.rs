@@ -14,7 +14,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-pub use self::client::{Client, KafkaRecord, Writer};
+pub use self::client::{Client, KafkaRecord, Member, Writer};
 use crate::process::{Process, Signal, free_port};
 
 /// The one account on the SASL listener, for PLAIN and both kinds of SCRAM.

@@ -110,7 +110,7 @@ impl Pump {
     }
 
     pub(super) fn fetch(&mut self) {
-        let Some(fetcher) = &self.fetcher else { return };
+        let Some(fetcher) = &mut self.fetcher else { return };
         let (turns, credits, attributes) = (&mut self.turns, &self.options.credits, &mut self.attributes);
         // Records come in runs from one partition.
         let mut current = 0;
@@ -142,7 +142,7 @@ impl Pump {
 
     fn stop_fetching(&mut self, turns: &[Turn]) {
         let tracks = turns.iter().map(|turn| &*turn.track);
-        if !turns.is_empty() && self.fetcher.as_ref().is_some_and(|fetcher| fetcher.end(tracks).is_err()) {
+        if !turns.is_empty() && self.fetcher.as_mut().is_some_and(|fetcher| fetcher.end(tracks).is_err()) {
             self.drop_fetcher();
         }
     }
