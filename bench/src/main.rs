@@ -3,6 +3,7 @@
 mod mongodb;
 mod mqtt;
 mod report;
+mod usage;
 
 use std::{env, path::PathBuf};
 
@@ -48,4 +49,8 @@ fn main() -> Result<()> {
         Benchmark::Mqtt(options) => mqtt::run(&setup, options),
         Benchmark::Mongodb(options) => mongodb::run(&setup, options),
     }
+}
+
+fn block_on<T>(future: impl Future<Output = std::io::Result<T>>) -> Result<T> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)?)
 }

@@ -17,6 +17,29 @@ impl Table {
     }
 }
 
+/// A table with one figure in each row.
+pub struct Report(Table);
+
+impl Report {
+    pub fn start(title: &str) -> Self {
+        Self(Table::start(title, &["Case", "Figure", "Target", "Result"]))
+    }
+
+    pub fn figure(&self, title: &str, figure: String) {
+        self.0.row(&[title.into(), figure, String::new(), String::new()]);
+    }
+
+    pub fn ratio(&self, title: &str, ours: f64, other: Option<f64>, target: f64) {
+        if let Some(ratio) = other.map(|other| ours / other) {
+            self.judged(title, format!("{ratio:.2}×"), format!("{target}×"), ratio >= target);
+        }
+    }
+
+    pub fn judged(&self, title: &str, figure: String, target: String, is_met: bool) {
+        self.0.row(&[title.into(), figure, target, verdict(is_met).into()]);
+    }
+}
+
 pub fn rate(per_second: f64) -> String {
     if per_second >= 1e6 { format!("{:.2}M/s", per_second / 1e6) } else { format!("{:.1}k/s", per_second / 1e3) }
 }

@@ -1,7 +1,7 @@
 //! Fills the log under `--only intake`, then times `--only readers` from its start to the last commit.
 
 use std::{
-    fs, thread,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -10,13 +10,11 @@ use ropeway_mqtt::load::Load;
 use ropeway_testkit::mongodb::{Document, doc};
 
 use super::{DATABASE, STREAM, Settings, block_on};
-use crate::{Setup, report};
+use crate::{Setup, report, usage::processor_micros};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 const STALL: Duration = Duration::from_secs(300);
 const MILLION: u64 = 1_000_000;
-/// The unit of processor time in `/proc`, on every Linux.
-const TICK_MICROS: f64 = 10_000.0;
 
 #[derive(Clone, Copy)]
 pub struct Drain {
@@ -92,11 +90,4 @@ impl Drained {
 
 fn rate_between(from: (Duration, u64), to: (Duration, u64)) -> f64 {
     (to.1 - from.1) as f64 / (to.0 - from.0).as_secs_f64()
-}
-
-fn processor_micros(pid: u32) -> Result<f64> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    let (_, fields) = stat.rsplit_once(')').context("not a process's stat")?;
-    let user_and_system = fields.split_whitespace().skip(11).take(2).map(str::parse::<f64>);
-    Ok(user_and_system.sum::<Result<f64, _>>()? * TICK_MICROS)
 }

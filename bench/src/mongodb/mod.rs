@@ -17,8 +17,8 @@ use self::{
     drain::Drain,
 };
 use crate::{
-    Setup,
-    report::{Table, rate, verdict},
+    Setup, block_on,
+    report::{Report, rate},
 };
 
 const DATABASE: &str = "plant";
@@ -62,8 +62,7 @@ enum Case {
 }
 
 pub fn run(setup: &Setup, options: &Options) -> Result<()> {
-    let table = Table::start("The standard load into MongoDB", &["Case", "Figure", "Target", "Result"]);
-    let report = Report(table);
+    let report = Report::start("The standard load into MongoDB");
     let is_chosen = |case| options.case.is_empty() || options.case.contains(&case);
     let standard = Drain { readings: options.readings, devices: STANDARD_DEVICES, settings: Settings::DEFAULT };
 
@@ -81,6 +80,7 @@ pub fn run(setup: &Setup, options: &Options) -> Result<()> {
         Ok(drained.per_second())
     };
 
+    if std::env::var("K_CEIL").is_ok() { ceiling("ts", Shape::TimeseriesRuns)?; return Ok(()); }
     let usual = ceiling("Ceiling: ordinary collection, arrival order (the usual layout)", Shape::Usual)?;
     if is_chosen(Case::Timeseries) || is_chosen(Case::Devices) {
         let ours = drain("ropeway, `timeseries`", standard)?;
@@ -130,24 +130,6 @@ pub fn run(setup: &Setup, options: &Options) -> Result<()> {
     Ok(())
 }
 
-struct Report(Table);
-
-impl Report {
-    fn figure(&self, title: &str, figure: String) {
-        self.0.row(&[title.into(), figure, String::new(), String::new()]);
-    }
-
-    fn ratio(&self, title: &str, ours: f64, other: Option<f64>, target: f64) {
-        if let Some(ratio) = other.map(|other| ours / other) {
-            self.judged(title, format!("{ratio:.2}×"), format!("{target}×"), ratio >= target);
-        }
-    }
-
-    fn judged(&self, title: &str, figure: String, target: String, is_met: bool) {
-        self.0.row(&[title.into(), figure, target, verdict(is_met).into()]);
-    }
-}
-
 /// All that a case may change.
 #[derive(Clone, Copy)]
 struct Settings {
@@ -176,8 +158,4 @@ impl Settings {
         let instance = Instance::new_in(&setup.dir, &setup.ropeway, &config)?;
         Ok((mongo, instance))
     }
-}
-
-fn block_on<T>(future: impl Future<Output = std::io::Result<T>>) -> Result<T> {
-    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)?)
 }
