@@ -8,7 +8,7 @@ use ropeway_core::{
     store::{DeadLetter, PeriodNeed},
 };
 
-use crate::{assemble::Assembler, checkpoint::Loss};
+use crate::{assemble::Assembler, checkpoint::Loss, overdraft::Debt};
 
 /// Records waiting to be decoded: a slice, the rest of one, or a gap.
 #[derive(Clone)]
@@ -32,6 +32,7 @@ pub struct Batch {
     pub rejections: Vec<Rejection>,
     pub mistyped: u64,
     pub credit: Credit,
+    pub debt: Debt,
 }
 
 /// The readings of a batch that belong to one period.
@@ -43,6 +44,10 @@ pub struct Group {
 }
 
 impl Batch {
+    pub fn size_bytes(&self) -> usize {
+        self.credit.bytes() + self.debt.bytes()
+    }
+
     /// One dead letter for each message that the decoder rejected or of which `refused` lists a reading.
     pub fn dead_letters(&self, id: BatchId, refused: &[(usize, String)]) -> Vec<DeadLetter> {
         let mut by_message: BTreeMap<u32, Rejection> =

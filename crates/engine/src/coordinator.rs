@@ -24,6 +24,7 @@ use crate::{
     checkpoint::Loss,
     claim::{Claim, claim},
     decode_job::DecodeJob,
+    overdraft::Overdraft,
     reader::Context,
     round::{self, Turn, Written},
     workers::Workers,
@@ -37,6 +38,7 @@ pub struct Coordinator {
     context: Arc<Context>,
     workers: Workers,
     decoded_credits: Credits,
+    overdraft: Arc<Overdraft>,
     reports: mpsc::UnboundedSender<Report>,
     inbox: mpsc::UnboundedReceiver<Report>,
     /// The current epoch of each assigned partition.
@@ -85,6 +87,7 @@ impl Coordinator {
         Self {
             context,
             workers,
+            overdraft: Overdraft::new(decoded_credits.capacity() / 2),
             decoded_credits,
             reports,
             inbox,
@@ -165,7 +168,7 @@ impl Coordinator {
             Report::Decoded { epoch, batch, rest } => {
                 if let Some(owned) = self.owned.get_mut(&epoch).filter(|owned| owned.leaving.is_none()) {
                     rest.into_iter().for_each(|rest| owned.inputs.push_front(rest));
-                    owned.expansion = batch.credit.bytes() as f64 / batch.input.records.len().max(1) as f64;
+                    owned.expansion = batch.size_bytes() as f64 / batch.input.records.len().max(1) as f64;
                     owned.batch = Some(*batch);
                     self.to_write.push_back(epoch);
                 }
@@ -283,7 +286,8 @@ impl Coordinator {
                 let reports = self.reports.clone();
                 let on_decoded =
                     move |batch, rest| drop(reports.send(Report::Decoded { epoch, batch: Box::new(batch), rest }));
-                self.workers.submit(Arc::new(DecodeJob::new(input, assembler, credit, Box::new(on_decoded))));
+                let job = DecodeJob::new(input, assembler, credit, self.overdraft.clone(), Box::new(on_decoded));
+                self.workers.submit(Arc::new(job));
             }
             self.to_decode.pop_front();
         }
@@ -298,7 +302,7 @@ impl Coordinator {
         {
             let Some(turn) = self.owned.get_mut(&epoch).and_then(Owned::take_turn) else { continue };
             if let Some(batch) = &turn.batch {
-                bytes += batch.credit.bytes();
+                bytes += batch.size_bytes();
                 self.to_decode.push_back(epoch);
             }
             turns.push(turn);

@@ -3,7 +3,7 @@
 //! How much a message expands is known only afterwards, so a job has an allowance. If that runs out, the batch ends
 //! early and the rest of the input waits for its own turn.
 
-use std::mem;
+use std::{mem, sync::Arc};
 
 use parking_lot::Mutex;
 use ropeway_core::{Credit, Decoded, Decoder, Rejection};
@@ -11,6 +11,7 @@ use ropeway_core::{Credit, Decoded, Decoder, Rejection};
 use crate::{
     assemble::Assembler,
     batch::{Batch, Input, message_at},
+    overdraft::Overdraft,
     regroup::regroup,
     workers::Job,
 };
@@ -33,6 +34,7 @@ pub struct DecodeJob {
     before: Assembler,
     after: Assembler,
     allowance: usize,
+    overdraft: Arc<Overdraft>,
     progress: Mutex<Progress>,
 }
 
@@ -49,7 +51,13 @@ impl DecodeJob {
         (input.records.len() as f64 * expansion.max(1.0) * 1.25) as usize + CHUNK_BYTES as usize
     }
 
-    pub fn new(input: Input, before: Assembler, credit: Credit, on_decoded: OnDecoded) -> Self {
+    pub fn new(
+        input: Input,
+        before: Assembler,
+        credit: Credit,
+        overdraft: Arc<Overdraft>,
+        on_decoded: OnDecoded,
+    ) -> Self {
         let mut after = before.clone();
         let starts = after.assemble(&input.records);
         let mut chunk_bounds = vec![0];
@@ -66,7 +74,7 @@ impl DecodeJob {
             unfinished: chunks,
             ending: Some((credit, on_decoded)),
         });
-        Self { input, starts, chunk_bounds, before, after, allowance, progress }
+        Self { input, starts, chunk_bounds, before, after, allowance, overdraft, progress }
     }
 
     fn finish(&self, mut chunks: Vec<Decoded>, mut credit: Credit, on_decoded: OnDecoded) {
@@ -93,9 +101,11 @@ impl DecodeJob {
             let renumber = |rejection: Rejection| Rejection { message: first as u32 + rejection.message, ..rejection };
             rejections.extend(chunk.rejections.into_iter().map(renumber));
         }
-        credit.shrink_to(readings.size_bytes() + rejections.len() * REJECTION_BYTES);
+        let size = readings.size_bytes() + rejections.len() * REJECTION_BYTES;
+        credit.shrink_to(size);
+        let debt = self.overdraft.draw(size - credit.bytes());
         let readings = readings.into();
-        on_decoded(Batch { input, starts, assembler, readings, groups, rejections, mistyped, credit }, rest);
+        on_decoded(Batch { input, starts, assembler, readings, groups, rejections, mistyped, credit, debt }, rest);
     }
 }
 
@@ -104,12 +114,13 @@ impl Job for DecodeJob {
         self.chunk_bounds.len() - 1
     }
 
-    fn run(&self, chunk: usize, decoder: &mut dyn Decoder) {
+    fn run(&self, chunk: usize, decoder: &mut dyn Decoder) -> bool {
         let room = self.allowance.saturating_sub(self.progress.lock().decoded_bytes);
         let starts = &self.starts[self.chunk_bounds[chunk]..self.chunk_bounds[chunk + 1]];
         let mut decoded = Decoded::default();
         // The first chunk always runs, so that every job moves the cursor.
         if room > 0 || chunk == 0 {
+            self.overdraft.wait_until_within_limit();
             let messages: Vec<_> = starts.iter().map(|&start| message_at(&self.input.records, start)).collect();
             decoded = decoder.decode(&messages, room.min(MAX_DECODED_CHUNK_BYTES));
         }
@@ -122,11 +133,13 @@ impl Job for DecodeJob {
         }
         progress.decoded[chunk] = decoded;
         progress.unfinished -= 1;
+        let is_spent = progress.decoded_bytes >= self.allowance;
         if progress.unfinished == 0 {
             let (credit, on_decoded) = progress.ending.take().expect("only one chunk is the last");
             let chunks = mem::take(&mut progress.decoded);
             drop(progress);
             self.finish(chunks, credit, on_decoded);
         }
+        is_spent
     }
 }

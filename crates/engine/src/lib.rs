@@ -8,6 +8,7 @@ mod claim;
 mod coordinator;
 mod decode_job;
 mod outage;
+mod overdraft;
 mod periods;
 mod reader;
 mod regroup;

@@ -19,8 +19,8 @@ pub trait Job: Send + Sync {
     /// At least one.
     fn chunks(&self) -> usize;
 
-    /// Called once for each chunk, starting in order.
-    fn run(&self, chunk: usize, decoder: &mut dyn Decoder);
+    /// Called once for each chunk, starting in order. Returns whether the chunks not yet started have nothing to do.
+    fn run(&self, chunk: usize, decoder: &mut dyn Decoder) -> bool;
 }
 
 /// The threads end when this is dropped.
@@ -86,9 +86,16 @@ impl Shared {
                 continue;
             };
             let started = Instant::now();
-            MutexGuard::unlocked(&mut queue, || job.run(chunk, decoder));
-            if let Some(waiting) = queue.waiting.iter_mut().find(|waiting| Arc::ptr_eq(&waiting.job, &job)) {
-                waiting.spent += started.elapsed();
+            let is_spent = MutexGuard::unlocked(&mut queue, || job.run(chunk, decoder));
+            let Some(index) = queue.waiting.iter().position(|waiting| Arc::ptr_eq(&waiting.job, &job)) else {
+                continue;
+            };
+            if is_spent {
+                // Back in line, it would sit on what it has decoded, which no budget sees until it ends.
+                let rest = queue.waiting.swap_remove(index).next_chunk..job.chunks();
+                MutexGuard::unlocked(&mut queue, || rest.for_each(|chunk| _ = job.run(chunk, decoder)));
+            } else {
+                queue.waiting[index].spent += started.elapsed();
             }
         }
     }

@@ -1,6 +1,9 @@
 use std::{
     collections::HashSet,
-    sync::{Arc, Barrier},
+    sync::{
+        Arc, Barrier,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -8,7 +11,10 @@ use parking_lot::RwLock;
 use ropeway_core::{Decoded, Decoder, DecoderFactory, Record, Time, store::Selection};
 use ropeway_testkit::store_conformance::MONDAY;
 
-use crate::rig::{NumberDecoder, Rig, message};
+use crate::{
+    rig::{NumberDecoder, Rig, message},
+    scripted_log::PARTITIONS,
+};
 
 /// Decoders that call `before` with each chunk.
 fn watched(before: impl Fn(&[Record<'_>]) + Send + Sync + 'static) -> DecoderFactory {
@@ -90,4 +96,32 @@ async fn messages_that_expand_greatly_are_stored_in_batches_that_fit_the_budget(
     assert!(rig.numbers("d").await == (0..60_000).collect::<Vec<_>>());
     let largest = instance.store.seen.lock().iter().map(|write| write.readings.size_bytes()).max().unwrap();
     assert!(largest < 1 << 19, "{largest}");
+}
+
+#[tokio::test]
+async fn decoding_waits_while_messages_that_outgrew_their_credit_are_unwritten() {
+    struct Inflating(Arc<AtomicUsize>);
+    impl Decoder for Inflating {
+        fn decode(&mut self, messages: &[Record<'_>], max_bytes: usize) -> Decoded {
+            self.0.fetch_add(1, Relaxed);
+            let mut decoded = NumberDecoder.decode(messages, max_bytes);
+            decoded.readings.names.intern(&"x".repeat(4 << 20));
+            decoded
+        }
+    }
+    let rig = Rig::new();
+    (0..PARTITIONS).for_each(|partition| rig.publish(partition, "c/d", [1]));
+    let decodes = Arc::<AtomicUsize>::default();
+    let counted = decodes.clone();
+    let instance = rig.start_with(|options| {
+        (options.memory_bytes, options.workers) = (12 << 20, 1);
+        options.decoders = Arc::new(move || Box::new(Inflating(counted.clone())));
+    });
+
+    let stalled = instance.store.gate.write().await;
+    rig.until("the store is asked to write", async || !instance.store.seen.lock().is_empty()).await;
+    assert_eq!(decodes.load(Relaxed), 1);
+    drop(stalled);
+    rig.drained().await;
+    assert_eq!(instance.counts(), (PARTITIONS as u64, 0));
 }
