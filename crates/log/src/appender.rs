@@ -167,7 +167,9 @@ impl Appender {
                 let renamed = unless_absent(shared.directory.rename(&segment_name(old.first), &name))?;
                 file_length = renamed.map_or(0, |()| capacity.min(old.length as usize));
             }
-            let file = shared.directory.open(&name, Access::Direct)?;
+            // A reader would fill the cache anyway, and from the disk, which is the scarcer.
+            let access = if shared.catalog.lock().watchers.is_empty() { Access::Direct } else { Access::Write };
+            let file = shared.directory.open(&name, access)?;
             file.set_len(file_length as u64)?;
             let previous = shared.catalog.lock().state.head;
             let header = Header { identity: shared.identity, first, previous }.encode();
