@@ -1,5 +1,6 @@
 //! Benchmarks that drive the built binary beside its peers. Run them with `cargo xtask bench`.
 
+mod kafka;
 mod mongodb;
 mod mqtt;
 mod report;
@@ -29,6 +30,8 @@ enum Benchmark {
     Mqtt(mqtt::Options),
     /// The MongoDB store, beside the server's own ceilings
     Mongodb(mongodb::Options),
+    /// Kafka into MongoDB, beside the usual Java consumers
+    Kafka(kafka::Options),
 }
 
 /// What every benchmark is given.
@@ -48,6 +51,7 @@ fn main() -> Result<()> {
     match &arguments.benchmark {
         Benchmark::Mqtt(options) => mqtt::run(&setup, options),
         Benchmark::Mongodb(options) => mongodb::run(&setup, options),
+        Benchmark::Kafka(options) => kafka::run(&setup, options),
     }
 }
 

@@ -1,6 +1,11 @@
 //! What a process has used, from `/proc`.
 
-use std::fs;
+use std::{
+    collections::HashSet,
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 
@@ -12,4 +17,19 @@ pub fn processor_micros(pid: u32) -> Result<f64> {
     let (_, fields) = stat.rsplit_once(')').context("not a process's stat")?;
     let user_and_system = fields.split_whitespace().skip(11).take(2).map(str::parse::<f64>);
     Ok(user_and_system.sum::<Result<f64, _>>()? * TICK_MICROS)
+}
+
+/// The process's open TCP connections to the port of `server`.
+pub fn connections_to(pid: u32, server: SocketAddr) -> Result<usize> {
+    // A file can be closed between the listing and the look at it.
+    let files = fs::read_dir(format!("/proc/{pid}/fd"))?.filter_map(|file| fs::read_link(file.ok()?.path()).ok());
+    let files: HashSet<PathBuf> = files.collect();
+    let port = format!(":{:04X}", server.port());
+    let is_counted = |line: &&str| match Vec::from_iter(line.split_whitespace())[..] {
+        [_, _, remote, _, _, _, _, _, _, inode, ..] => {
+            remote.ends_with(&port) && files.contains(Path::new(&format!("socket:[{inode}]")))
+        }
+        _ => false,
+    };
+    Ok(fs::read_to_string(format!("/proc/{pid}/net/tcp"))?.lines().filter(is_counted).count())
 }

@@ -71,6 +71,7 @@ fn bench(arguments: &[String]) -> Result<()> {
     }
     if name == "kafka" {
         programs.add_kafka()?;
+        programs.build_baseline()?;
     }
     // Built alone, it has the features that users get. The benchmark finds it beside itself.
     run(&mut cargo(&["build", "--locked", "--release", "--package", "ropeway"]))?;

@@ -1,6 +1,10 @@
 //! The servers and clients that tests and benchmarks run: from PATH if there, otherwise from `~/.cache/ropeway`.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 
@@ -61,18 +65,21 @@ impl Programs {
         // Copied last, so it tells both that the jars are complete and which ones they are.
         let installed_pom = libs.join("pom.xml");
         if fs::read(&installed_pom).ok() != Some(fs::read(&pom)?) {
-            ensure!(self.has(&["mvn"]), "fetching Kafka needs `mvn` on PATH: install Maven");
+            let mut copy = self.maven("fetching Kafka", &pom)?;
             eprintln!("installing Kafka into {}", libs.display());
             if libs.exists() {
                 fs::remove_dir_all(&libs)?;
             }
-            let mut copy = Command::new("mvn");
-            copy.args(["--batch-mode", "--quiet", "dependency:copy-dependencies", "--file"]).arg(&pom);
-            run(copy.arg(format!("-DoutputDirectory={}", libs.display())))?;
+            run(copy.arg("dependency:copy-dependencies").arg(format!("-DoutputDirectory={}", libs.display())))?;
             fs::copy(&pom, &installed_pom)?;
         }
         self.kafka_libs = Some(libs);
         Ok(())
+    }
+
+    /// The Java consumers that the Kafka benchmark measures. It finds them in `bench/baseline/target`.
+    pub fn build_baseline(&self) -> Result<()> {
+        run(self.maven("building the baseline", &workspace().join("bench/baseline/pom.xml"))?.arg("compile"))
     }
 
     pub fn add_rumqttd(&mut self) -> Result<()> {
@@ -89,6 +96,13 @@ impl Programs {
     pub fn provide<'a>(&self, command: &'a mut Command) -> Result<&'a mut Command> {
         let kafka_libs = self.kafka_libs.iter().map(|libs| ("ROPEWAY_KAFKA_LIBS", libs));
         Ok(command.env("PATH", env::join_paths(&self.path)?).envs(kafka_libs))
+    }
+
+    fn maven(&self, purpose: &str, pom: &Path) -> Result<Command> {
+        ensure!(self.has(&["mvn"]), "{purpose} needs `mvn` on PATH: install Maven");
+        let mut command = Command::new("mvn");
+        command.args(["--batch-mode", "--quiet", "--file"]).arg(pom);
+        Ok(command)
     }
 
     fn has(&self, programs: &[&str]) -> bool {

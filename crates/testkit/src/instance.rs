@@ -15,7 +15,7 @@ use ropeway_core::status::Status;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::process::{Process, Signal, free_port};
+use crate::process::{self, Process, Signal, free_port};
 
 /// Generous, because a debug build shares its cores with other tests. Only a failure waits this long.
 pub const DEADLINE: Duration = Duration::from_secs(120);
@@ -199,17 +199,11 @@ impl Instance {
     }
 
     pub fn resident_bytes(&self) -> Result<u64> {
-        self.memory("VmRSS:")
+        process::resident_bytes(self.pid()?)
     }
 
     pub fn peak_resident_bytes(&self) -> Result<u64> {
-        self.memory("VmHWM:")
-    }
-
-    fn memory(&self, label: &str) -> Result<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid()?))?;
-        let line = status.lines().find_map(|line| line.strip_prefix(label)).context("the process has ended")?;
-        Ok(line.trim().trim_end_matches(" kB").parse::<u64>()? * 1024)
+        process::peak_resident_bytes(self.pid()?)
     }
 }
 
