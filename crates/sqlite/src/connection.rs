@@ -58,6 +58,8 @@ pub fn open_to_read(path: &Path) -> Result<Option<Connection>> {
     }
     let connection =
         Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    // A query can have thousands of files open, and reads each page about once.
+    connection.execute_batch("PRAGMA cache_size = 8")?;
     Ok(is_initialised(&connection)?.then_some(connection))
 }
 

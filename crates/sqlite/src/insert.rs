@@ -8,7 +8,7 @@ use std::{fmt::Write as _, mem};
 use ropeway_core::{Reading, Value, store::Write};
 use rusqlite::{Connection, Statement, types::Null};
 
-use crate::{connection::Result, runs::Runs};
+use crate::{connection::Result, fields::Fields, runs::Runs};
 
 /// `time_ns`, `sequence`, `marks` and `more`.
 const FIXED_COLUMNS: usize = 4;
@@ -17,16 +17,11 @@ const PARAMETERS_PER_STATEMENT: usize = 512;
 const UNUSED: usize = usize::MAX;
 const NO_COLUMN: usize = usize::MAX - 1;
 
-/// `column_of` gives a field's column number, adding the column if need be, or `None` if the table is full.
-pub fn insert(
-    connection: &Connection,
-    writes: &[&Write],
-    mut column_of: impl FnMut(&str) -> Result<Option<usize>>,
-) -> Result<()> {
+pub fn insert(connection: &Connection, writes: &[&Write], fields: &mut Fields) -> Result<()> {
     let mut next_row = connection.query_row("SELECT coalesce(max(row), 0) + 1 FROM rows", [], |row| row.get(0))?;
     let mut runs = Runs::default();
     for write in writes {
-        insert_rows(connection, write, &mut Binder::new(write, &mut column_of)?)?;
+        insert_rows(connection, write, &mut Binder::new(connection, write, fields)?)?;
         runs.add(write, next_row);
         next_row += write.range.len() as i64;
     }
@@ -63,14 +58,15 @@ struct Binder {
 }
 
 impl Binder {
-    fn new(write: &Write, column_of: &mut impl FnMut(&str) -> Result<Option<usize>>) -> Result<Self> {
+    fn new(connection: &Connection, write: &Write, fields: &mut Fields) -> Result<Self> {
         let names = &write.readings.names;
         let mut column_of_name = vec![UNUSED; names.len()];
         let mut unseen = names.len();
         for reading in write.readings.range(write.range.clone()) {
             for (name, _) in reading.values() {
                 if column_of_name[name as usize] == UNUSED {
-                    column_of_name[name as usize] = column_of(names.get(name))?.unwrap_or(NO_COLUMN);
+                    let column = fields.column_of(connection, names.get(name), reading.values().len())?;
+                    column_of_name[name as usize] = column.unwrap_or(NO_COLUMN);
                     unseen -= 1;
                 }
             }

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod connection;
+mod fields;
 mod history;
 mod insert;
 mod period_file;

@@ -1,32 +1,25 @@
-//! One period's file: its tables, its growing set of columns, and the `readings` view over them.
+//! One period's file: its tables, and the transactions that change them.
 //!
 //! `rows` is only ever appended to, which is SQLite's fastest path. The key (window, device, first row) is in `runs`,
 //! and so is paid for once per run of a device rather than once per reading.
 
-use std::{
-    collections::HashSet,
-    fmt::Write as _,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use indexmap::IndexSet;
 use parking_lot::Mutex;
 use ropeway_core::{BatchId, Time, store::Write};
 use rusqlite::{Connection, TransactionBehavior};
 
 use crate::{
     connection::{Result, open_to_write},
+    fields::Fields,
     insert::insert,
     wal::Wal,
 };
 
-/// SQLite allows 2,000 columns. Further fields go into `more`, as one JSON object.
-const MAX_FIELDS: usize = 1990;
-
 // Field columns have no declared type, so SQLite converts nothing and "007" stays text. STRICT with ANY does the same,
 // but then each ADD COLUMN checks every row of the table.
 const SCHEMA: &str = "
-    CREATE TABLE fields (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
+    CREATE TABLE fields (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, has_column INTEGER NOT NULL);
     CREATE TABLE rows (row INTEGER PRIMARY KEY, time_ns, sequence, marks, more);
     CREATE TABLE windows (minute INTEGER, part INTEGER, runs INTEGER, PRIMARY KEY (minute, part)) WITHOUT ROWID;
     CREATE TABLE runs (
@@ -41,9 +34,6 @@ const SCHEMA: &str = "
 pub const RUNS_BY_WINDOW: &str = "windows CROSS JOIN runs ON runs.minute = windows.minute AND runs.part = windows.part";
 pub const ROWS_OF_RUN: &str = "rows.row BETWEEN first_row AND first_row + length - 1";
 
-/// The field with index `n` is in column `f{n}`.
-pub type Fields = IndexSet<String>;
-
 pub struct PeriodFile {
     writer: Mutex<(Connection, Fields)>,
     wal: Wal,
@@ -55,45 +45,24 @@ pub fn minute_of(time: Time) -> i64 {
     time.0.div_euclid(60_000_000_000) * 60
 }
 
-pub fn read_fields(connection: &Connection) -> Result<Fields> {
-    let mut statement = connection.prepare("SELECT name FROM fields ORDER BY number")?;
-    Ok(statement.query_map([], |row| row.get(0))?.collect::<rusqlite::Result<_>>()?)
-}
-
 impl PeriodFile {
     pub fn path(dir: &Path, period: &str) -> PathBuf {
         dir.join(format!("{period}.sqlite"))
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        let connection = open_to_write(path, &format!("{SCHEMA}; {}", view(&Fields::new())))?;
+        let connection = open_to_write(path, &format!("{SCHEMA}; {}", Fields::default().create_view()))?;
         connection.set_prepared_statement_cache_capacity(12);
-        let (fields, wal) = (read_fields(&connection)?, Wal::take_over(&connection, path)?);
+        let (fields, wal) = (Fields::read(&connection)?, Wal::take_over(&connection, path)?);
         Ok(Self { writer: Mutex::new((connection, fields)), wal })
     }
 
     pub fn write(&self, writes: &[&Write]) -> Result<()> {
         self.commit(|transaction, fields| {
             let known = fields.len();
-            insert(transaction, writes, |name| {
-                if let Some(number) = fields.get_index_of(name) {
-                    return Ok(Some(number));
-                }
-                let number = fields.len();
-                if number == MAX_FIELDS {
-                    return Ok(None);
-                }
-                if number == known {
-                    // SQLite parses the view again for each new column.
-                    transaction.execute_batch("DROP VIEW IF EXISTS readings")?;
-                }
-                transaction.execute_batch(&format!("ALTER TABLE rows ADD COLUMN f{number}"))?;
-                transaction.execute("INSERT INTO fields VALUES (?, ?)", (number as i64, name))?;
-                fields.insert(name.to_owned());
-                Ok(Some(number))
-            })?;
+            insert(transaction, writes, fields)?;
             if fields.len() > known {
-                transaction.execute_batch(&view(fields))?;
+                transaction.execute_batch(&fields.create_view())?;
             }
             Ok(())
         })
@@ -130,29 +99,4 @@ impl PeriodFile {
         drop(writer);
         self.wal.make_durable(commit)
     }
-}
-
-fn view(fields: &Fields) -> String {
-    // Column names ignore case, so a field that differs from an earlier name only in case gets a number.
-    let mut taken: HashSet<String> = ["time", "device", "_minute", "_ns", "_more"].map(String::from).into();
-    let mut columns = String::new();
-    for (number, field) in fields.iter().enumerate() {
-        let mut name = field.clone();
-        for suffix in 2.. {
-            if (name == *field || !fields.contains(&name)) && taken.insert(name.to_ascii_lowercase()) {
-                break;
-            }
-            name = format!("{field}_{suffix}");
-        }
-        write!(columns, "f{number} AS \"{}\", ", name.replace('"', "\"\"")).expect("a string takes every write");
-    }
-    if fields.len() == MAX_FIELDS {
-        columns.push_str("more AS _more, ");
-    }
-    format!(
-        "CREATE VIEW readings AS
-         SELECT strftime('%Y-%m-%dT%H:%M:%fZ', time_ns / 1000000 / 1000.0, 'unixepoch') AS time, device, {columns}
-             time_ns % 1000000 AS _ns, windows.minute AS _minute
-         FROM {RUNS_BY_WINDOW} CROSS JOIN rows ON {ROWS_OF_RUN}"
-    )
 }

@@ -12,7 +12,8 @@ use serde_json::value::RawValue;
 
 use crate::{
     connection::Result,
-    period_file::{Fields, ROWS_OF_RUN, RUNS_BY_WINDOW, minute_of, read_fields},
+    fields::Fields,
+    period_file::{ROWS_OF_RUN, RUNS_BY_WINDOW, minute_of},
 };
 
 /// Small, because a query over a thousand collections holds pages of each.
@@ -24,9 +25,9 @@ const IN_SPAN: &str = "time_ns >= :start AND time_ns < :end";
 pub fn read(connection: &mut Connection, selection: &Selection, mut take: impl FnMut(Page) -> bool) -> Result<()> {
     // One snapshot, so that no row has a column that `fields` lacks.
     let snapshot = connection.transaction()?;
-    let fields = read_fields(&snapshot)?;
+    let fields = Fields::read(&snapshot)?;
     let mut sql = String::from("SELECT time_ns, slot, batch, sequence, device, marks, more");
-    (0..fields.len()).for_each(|column| write!(sql, ", f{column}").expect("a string takes every write"));
+    fields.columns().for_each(|(column, _)| write!(sql, ", f{column}").expect("a string takes every write"));
     let mut of_minute = snapshot.prepare(&format!(
         "{sql} FROM {RUNS_BY_WINDOW} CROSS JOIN rows ON {ROWS_OF_RUN}
          WHERE windows.minute = :minute AND {} AND {IN_SPAN} ORDER BY 1, 2, 3, 4",
@@ -36,7 +37,7 @@ pub fn read(connection: &mut Connection, selection: &Selection, mut take: impl F
         snapshot.prepare("SELECT DISTINCT minute FROM windows WHERE minute BETWEEN ? AND ? ORDER BY minute")?;
 
     let Selection { device, span } = selection;
-    let mut builder = PageBuilder { page: Page::default(), names: vec![None; fields.len()], fields };
+    let mut builder = PageBuilder::new(&fields);
     for minute in minutes.query_map([minute_of(span.start), minute_of(span.end)], |row| row.get::<_, i64>(0))? {
         let parameters =
             named_params! { ":minute": minute?, ":device": device, ":start": span.start.0, ":end": span.end.0 };
@@ -73,20 +74,23 @@ fn of_device(selection: &Selection) -> &'static str {
     if selection.device.is_some() { "device = :device" } else { ":device IS NULL" }
 }
 
-struct PageBuilder {
-    fields: Fields,
+struct PageBuilder<'a> {
     page: Page,
-    /// Each column's name number in the page, once it has had a value there.
-    names: Vec<Option<u32>>,
+    /// Each column's number, its field, and that name's number in the page once it has had a value there.
+    columns: Vec<(usize, &'a str, Option<u32>)>,
 }
 
-impl PageBuilder {
+impl<'a> PageBuilder<'a> {
+    fn new(fields: &'a Fields) -> Self {
+        Self { page: Page::default(), columns: fields.columns().map(|(column, field)| (column, field, None)).collect() }
+    }
+
     fn push(&mut self, row: &Row<'_>) -> Result<()> {
         let readings = &mut self.page.readings;
         let marks = row.get_ref(5)?.as_blob_or_null().map_err(rusqlite::Error::from)?.unwrap_or_default();
-        for (column, name) in self.names.iter_mut().enumerate() {
+        for (index, &mut (column, field, ref mut name)) in (FIXED_COLUMNS..).zip(&mut self.columns) {
             let is_marked = marks.get(column / 8).is_some_and(|byte| byte >> (column % 8) & 1 == 1);
-            let value = match row.get_ref(FIXED_COLUMNS + column)? {
+            let value = match row.get_ref(index)? {
                 ValueRef::Null => continue,
                 ValueRef::Integer(value) if is_marked => Value::Bool(value != 0),
                 ValueRef::Integer(value) => Value::Int(value),
@@ -94,7 +98,7 @@ impl PageBuilder {
                 value if is_marked => Value::Json(text(value)?),
                 value => Value::Text(text(value)?),
             };
-            let name = *name.get_or_insert_with(|| readings.names.intern(&self.fields[column]));
+            let name = *name.get_or_insert_with(|| readings.names.intern(field));
             readings.push_value(name, value);
         }
         if let more @ ValueRef::Text(_) = row.get_ref(6)? {
@@ -108,7 +112,7 @@ impl PageBuilder {
     }
 
     fn take(&mut self) -> Page {
-        self.names.fill(None);
+        self.columns.iter_mut().for_each(|(_, _, name)| *name = None);
         mem::take(&mut self.page)
     }
 }

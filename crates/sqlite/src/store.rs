@@ -16,6 +16,7 @@ use ropeway_core::{
         StoreError, Write,
     },
 };
+use rustix::process::{Resource, getrlimit};
 use tokio::sync::mpsc;
 
 use crate::{
@@ -25,8 +26,9 @@ use crate::{
     period_file::PeriodFile,
 };
 
-/// Each takes four descriptors.
-const MAX_OPEN_FILES: usize = 256;
+const MAX_OPEN_FILES: u64 = 192;
+/// An open file takes four descriptors, and all of them together an eighth of what the process may have.
+const DESCRIPTOR_LIMIT_PER_FILE: u64 = 32;
 
 pub struct SqliteStore {
     history: SqliteHistory,
@@ -38,6 +40,7 @@ struct Files {
     catalog: Mutex<Catalog>,
     /// By period, the most recently written last.
     open: Mutex<IndexMap<String, Arc<PeriodFile>>>,
+    max_open: usize,
 }
 
 impl SqliteStore {
@@ -48,7 +51,9 @@ impl SqliteStore {
         })?;
         let path = Catalog::path(dir);
         let catalog = in_file(&path, || Catalog::open_to_write(&path))?;
-        let files = Files { dir: dir.to_owned(), catalog: Mutex::new(catalog), open: Mutex::default() };
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let max_open = (descriptors / DESCRIPTOR_LIMIT_PER_FILE).min(MAX_OPEN_FILES) as usize;
+        let files = Files { dir: dir.to_owned(), catalog: Mutex::new(catalog), open: Mutex::default(), max_open };
         Ok(Self { history: SqliteHistory::open(dir)?, files: Arc::new(files) })
     }
 
@@ -93,7 +98,7 @@ impl Files {
             None => Arc::new(PeriodFile::open(path)?),
         };
         let idle = open.values().position(|file| Arc::strong_count(file) == 1);
-        let closing = idle.filter(|_| open.len() >= MAX_OPEN_FILES).and_then(|index| open.shift_remove_index(index));
+        let closing = idle.filter(|_| open.len() >= self.max_open).and_then(|index| open.shift_remove_index(index));
         open.insert(period.to_owned(), file.clone());
         // Closing waits for the disk, and other lanes need not.
         drop((open, closing));

@@ -53,7 +53,7 @@ async fn the_view_gives_other_tools_one_column_per_field() {
     let (dir, _store) = store_with(&[("g7", 250_000_017, values)]).await;
 
     let (names, rows) = select(&dir.path().join(FILE), "SELECT * FROM readings");
-    assert_eq!(names, ["time", "device", "temp", "Temp_3", "Temp_2", "Time_2", "a \"b\"", "_ns", "_minute"]);
+    assert_eq!(names, ["time", "device", "temp", "Temp_3", "Temp_2", "Time_2", "a \"b\"", "_more", "_ns", "_minute"]);
     let text = |text: &str| Sql::Text(text.into());
     let expected = [
         text("2027-01-04T06:30:00.250Z"),
@@ -63,10 +63,28 @@ async fn the_view_gives_other_tools_one_column_per_field() {
         Sql::Integer(1),
         text("[1,2]"),
         Sql::Integer(i64::MAX),
+        Sql::Null,
         Sql::Integer(17),
         Sql::Integer(MONDAY.millis() / 1000),
     ];
     assert_eq!(rows, [expected]);
+}
+
+#[tokio::test]
+async fn sparse_fields_are_columns_of_the_view_without_widening_every_row() {
+    let mut names: Vec<_> = (0..600).map(|number| format!("it's.{number}")).collect();
+    names.extend(["\"quoted\"".into(), "long".repeat(100)]);
+    let rows: Vec<Row> = (0..).zip(&names).map(|(n, name)| ("g7", n, vec![(&**name, Value::Int(n))])).collect();
+    let dir = tempdir().unwrap();
+    let store = SqliteStore::open(dir.path()).unwrap();
+    let (_, expected) = write(&store, BATCH, "lift", &rows).await;
+    assert!(read_all(&store).await == expected);
+
+    let file = dir.path().join(FILE);
+    let values = format!(r#"max("it's.0"), max("it's.599"), max("""quoted"""), max(_more ->> '{}')"#, names[601]);
+    let sql = format!("SELECT {values} FROM readings");
+    assert_eq!(select(&file, &sql).1, [[0, 599, 600, 601].map(Sql::Integer)]);
+    assert!(select(&file, "SELECT * FROM rows").0.len() < 150);
 }
 
 #[tokio::test]
