@@ -1,6 +1,9 @@
 //! Questions and orders to a cluster. Each call blocks for a bounded time and covers many topics or partitions.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -37,24 +40,29 @@ pub struct Committed {
     pub note: String,
 }
 
+type Client = AdminClient<DefaultClientContext>;
+
 pub struct Admin {
-    client: AdminClient<DefaultClientContext>,
+    cluster: Cluster,
+    /// And when it was made.
+    client: Mutex<(Arc<Client>, Instant)>,
     /// Why connecting last failed. A request only learns that it timed out.
     last_failure: Mutex<Option<String>>,
 }
 
 impl Admin {
     pub fn new(cluster: &Cluster) -> Result<Self> {
-        Ok(Self { client: cluster.client(&[]).create()?, last_failure: Mutex::default() })
+        let client = Mutex::new((Arc::new(cluster.client(&[]).create()?), Instant::now()));
+        Ok(Self { cluster: cluster.clone(), client, last_failure: Mutex::default() })
     }
 
     pub fn metadata(&self) -> Result<Metadata> {
-        self.explain(self.client.inner().fetch_metadata(None, TIMEOUT).map_err(Error::from))
+        self.explain(self.client().inner().fetch_metadata(None, TIMEOUT).map_err(Error::from))
     }
 
-    /// Known once [`Self::metadata`] has succeeded.
+    /// Each call leaks the id, in the `rdkafka` crate, so it is not for polling.
     pub fn cluster_id(&self) -> Result<String> {
-        self.client.inner().fetch_cluster_id(TIMEOUT).ok_or_else(|| Error("the cluster has no id".into()))
+        self.client().inner().fetch_cluster_id(TIMEOUT).ok_or_else(|| Error("the cluster has no id".into()))
     }
 
     /// The id and partition count of each of `names` that exists.
@@ -63,7 +71,7 @@ impl Admin {
         names.sort_unstable();
         names.dedup();
         let lists: Vec<_> = names.chunks(LIST_LENGTH).collect();
-        let descriptions = self.explain(ffi::describe_topics(self.client.inner(), &lists, TIMEOUT))?;
+        let descriptions = self.explain(ffi::describe_topics(self.client().inner(), &lists, TIMEOUT))?;
         let existing = descriptions.into_iter().filter_map(|topic| match topic.found {
             Ok(found) => Some(Ok((topic.name, found))),
             Err(RDKafkaErrorCode::UnknownTopicOrPartition) => None,
@@ -79,19 +87,19 @@ impl Admin {
             Edge::End | Edge::WrittenEnd => Offset::End,
             Edge::Time(millis) => Offset::Offset(millis.max(0)),
         };
-        let found = ffi::list_offsets(self.client.inner(), &lists(tracks, wanted), edge != Edge::WrittenEnd, TIMEOUT);
+        let found = ffi::list_offsets(self.client().inner(), &lists(tracks, wanted), edge != Edge::WrittenEnd, TIMEOUT);
         Ok(in_order(tracks, &self.explain(found)?, |position| position.offset))
     }
 
     /// What `group` has committed for each track, if anything.
     pub fn committed(&self, group: &str, tracks: &[Arc<Track>]) -> Result<Vec<Option<Committed>>> {
-        let found = ffi::group_offsets(self.client.inner(), group, &lists(tracks, Offset::Invalid), TIMEOUT);
+        let found = ffi::group_offsets(self.client().inner(), group, &lists(tracks, Offset::Invalid), TIMEOUT);
         let found = self.explain(found.map_err(|error| Error(format!("group {group}: {error}"))))?;
         Ok(in_order(tracks, &found, |position| Committed { offset: position.offset, note: position.note.clone() }))
     }
 
     pub fn members(&self, group: &str) -> Result<usize> {
-        self.explain(ffi::group_members(self.client.inner(), group, TIMEOUT))
+        self.explain(ffi::group_members(self.client().inner(), group, TIMEOUT))
     }
 
     /// The settings of each topic, in order.
@@ -99,7 +107,7 @@ impl Admin {
         let mut settings = Vec::new();
         for topics in topics.chunks(LIST_LENGTH) {
             let topics: Vec<_> = topics.iter().map(|topic| ResourceSpecifier::Topic(topic)).collect();
-            for topic in self.order(|options| self.client.describe_configs(&topics, options))? {
+            for topic in self.order(|client, options| client.describe_configs(&topics, options))? {
                 let entries = topic.map_err(|code| Error(code.to_string()))?.entries;
                 settings.push(entries.into_iter().filter_map(|entry| Some((entry.name, entry.value?))).collect());
             }
@@ -109,13 +117,13 @@ impl Admin {
 
     /// It is no fault if another instance was first.
     pub fn create(&self, topics: &[NewTopic<'_>]) -> Result<()> {
-        let results = self.order(|options| self.client.create_topics(topics, options))?;
+        let results = self.order(|client, options| client.create_topics(topics, options))?;
         first_fault(results, RDKafkaErrorCode::TopicAlreadyExists, "create")
     }
 
     /// It is no fault if another instance was first.
     pub fn widen(&self, topics: &[NewPartitions<'_>]) -> Result<()> {
-        let results = self.order(|options| self.client.create_partitions(topics, options))?;
+        let results = self.order(|client, options| client.create_partitions(topics, options))?;
         first_fault(results, RDKafkaErrorCode::InvalidPartitions, "add partitions to")
     }
 
@@ -123,24 +131,45 @@ impl Admin {
     pub fn trim(&self, cuts: &[(Arc<Track>, u64)]) -> Result<()> {
         for cuts in cuts.chunks(LIST_LENGTH) {
             let list = partition_list(cuts.iter().map(|(track, offset)| (&**track, *offset)));
-            for partition in self.order(|options| self.client.delete_records(&list, options))?.elements() {
+            for partition in self.order(|client, options| client.delete_records(&list, options))?.elements() {
                 partition.error().map_err(|error| Error(format!("cannot trim {}: {error}", partition.topic())))?;
             }
         }
         Ok(())
     }
 
-    fn order<T, F>(&self, send: impl FnOnce(&AdminOptions) -> F) -> Result<T>
+    fn order<T, F>(&self, send: impl FnOnce(&Client, &AdminOptions) -> F) -> Result<T>
     where
         F: Future<Output = rdkafka::error::KafkaResult<T>>,
     {
         let options = AdminOptions::new().request_timeout(Some(ORDER_TIMEOUT)).operation_timeout(Some(ORDER_TIMEOUT));
-        self.explain(futures_executor::block_on(send(&options)).map_err(Error::from))
+        let client = self.client();
+        self.explain(futures_executor::block_on(send(&client, &options)).map_err(Error::from))
+    }
+
+    fn client(&self) -> Arc<Client> {
+        self.client.lock().0.clone()
+    }
+
+    /// Once every broker has been down, librdkafka's requests to a group's coordinator can time out for good.
+    fn renew_client(&self) {
+        let mut client = self.client.lock();
+        if client.1.elapsed() > TIMEOUT
+            && let Ok(new) = self.cluster.client(&[]).create()
+        {
+            let old = std::mem::replace(&mut *client, (Arc::new(new), Instant::now()));
+            // Dropping a client waits for its threads.
+            drop(client);
+            drop(old);
+        }
     }
 
     fn explain<T>(&self, outcome: Result<T>) -> Result<T> {
+        let logged = ffi::take_log(self.client().inner());
+        if outcome.is_err() {
+            self.renew_client();
+        }
         let mut last_failure = self.last_failure.lock();
-        let logged = ffi::take_log(self.client.inner());
         // Each line starts with the name of a thread, in brackets; those about a broker go on with its address.
         let mut failures = logged.iter().filter_map(|line| line.rsplit_once("]: ")).map(|(_, failure)| failure);
         if let Some(failure) = failures.rfind(|failure| !failure.contains("brokers are down")) {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc};
 
-use rdkafka::{ClientConfig, config::RDKafkaLogLevel};
+use rdkafka::{ClientConfig, ClientContext, config::RDKafkaLogLevel, consumer::ConsumerContext, error::KafkaError};
 use serde::Deserialize;
 
 use crate::{Error, Result};
@@ -203,6 +203,17 @@ impl Cluster {
         }
     }
 }
+
+/// For a client whose failures the survey's alarm tells of, once rather than at every attempt.
+pub struct Quiet;
+
+impl ClientContext for Quiet {
+    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
+
+    fn error(&self, _: KafkaError, _: &str) {}
+}
+
+impl ConsumerContext for Quiet {}
 
 impl ClusterConfig {
     fn uses_tls(&self) -> bool {

@@ -16,6 +16,7 @@ use ropeway_core::Time;
 use crate::{
     Result,
     admin::{self, partition_list},
+    cluster::Quiet,
     ffi::{self, Fetched},
     ledger::{Ledger, Track},
     wire,
@@ -28,7 +29,7 @@ const SAMPLE_LIMIT: Duration = Duration::from_secs(1);
 const SWEEP_DELAYS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(500)];
 
 pub struct Fetcher {
-    consumer: BaseConsumer,
+    consumer: BaseConsumer<Quiet>,
     /// The id of each topic that librdkafka has met.
     topics: HashMap<Arc<str>, Arc<str>>,
     /// For each of [`SWEEP_DELAYS`], the partitions that have ended, and when.
@@ -63,7 +64,11 @@ impl Fetcher {
         config.set("message.max.bytes", config.get("fetch.max.bytes").unwrap_or(fetch_bytes).to_owned());
         // Errors arrive as records do, and the admin client words the rest.
         config.remove("debug").set("log_level", "0").set_log_level(RDKafkaLogLevel::Emerg);
-        Ok(Self { consumer: config.create()?, topics: HashMap::default(), unswept: Default::default() })
+        Ok(Self {
+            consumer: config.create_with_context(Quiet)?,
+            topics: HashMap::default(),
+            unswept: Default::default(),
+        })
     }
 
     /// False if it has met another topic of that name, whose leaders and epochs librdkafka may still remember.

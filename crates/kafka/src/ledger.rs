@@ -72,6 +72,8 @@ pub struct Track {
     pub managed: bool,
     /// The first offset that Kafka still has.
     pub low: AtomicU64,
+    /// Its leader gave no end in the last survey, so a fetch would only hold up other partitions.
+    pub is_silent: AtomicBool,
     /// The offset after the last committed record.
     end: AtomicU64,
     progress: Box<[Mutex<Progress>]>,
@@ -258,6 +260,7 @@ impl Track {
             topic_id,
             number,
             low: AtomicU64::default(),
+            is_silent: AtomicBool::default(),
             end: AtomicU64::default(),
             progress: scope.groups.iter().map(|_| Mutex::default()).collect(),
         }

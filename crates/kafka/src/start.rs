@@ -9,6 +9,7 @@ use serde::Deserialize;
 use crate::{
     Error, Result,
     admin::{Admin, Edge},
+    cluster::Quiet,
     ledger::{Ledger, Track},
     reader::commit,
 };
@@ -69,7 +70,7 @@ pub fn pin(ledger: &Ledger, tracks: &[Arc<Track>]) -> Result<()> {
             all_offsets(admin, &foreign, Edge::End)?;
             offsets.iter_mut().zip(found).for_each(|(offset, found)| *offset = found.unwrap_or(*offset));
         }
-        let consumer: BaseConsumer = scope.cluster.lone_consumer(group, &[]).create()?;
+        let consumer: BaseConsumer<_> = scope.cluster.lone_consumer(group, &[]).create_with_context(Quiet)?;
         commit(&consumer, &foreign.iter().cloned().zip(offsets).collect::<Vec<_>>())?;
     }
     Ok(())

@@ -112,37 +112,36 @@ impl Survey {
     fn list_topics(&mut self) -> Result<()> {
         let Ledger { scope, admin, .. } = &*self.ledger;
         let metadata = admin.metadata()?;
-        let cluster_id = admin.cluster_id()?;
         let names = metadata.topics().iter().map(|topic| topic.name());
         let wanted = |name: &&str| scope.managed.iter().chain(&scope.foreign).any(|pattern| pattern.matches(name));
         let described = admin.describe(names.filter(wanted))?;
         let partitions: usize = metadata.topics().iter().map(|topic| topic.partitions().len()).sum();
         self.next_listing = Instant::now() + LISTING_PAUSE.0 + LISTING_PAUSE.1 * partitions as u32;
 
-        let old = self.ledger.catalog();
-        let mut new = Catalog { cluster_id, brokers: metadata.brokers().len(), topics: HashMap::default() };
-        let mut added = false;
-        for (name, (id, count)) in described {
-            let (name, id): (Arc<str>, Arc<str>) = (name.into(), id.into());
-            let same = old.topics.get(&name).filter(|tracks| tracks.first().is_some_and(|first| first.topic_id == id));
-            let mut tracks = same.cloned().unwrap_or_default();
-            for number in tracks.len()..count {
-                tracks.push(Arc::new(Track::new(scope, &new.cluster_id, name.clone(), id.clone(), number as i32)));
-                added = true;
-            }
+        let (old, brokers) = (self.ledger.catalog(), metadata.brokers().len());
+        let known = |name: &str, id: &str| {
+            old.topics.get(name).filter(|tracks| tracks.first().is_some_and(|first| *first.topic_id == *id))
+        };
+        let is_known =
+            |(name, (id, count)): (&String, &(String, usize))| known(name, id).is_some_and(|it| it.len() >= *count);
+        if (brokers, described.len()) == (old.brokers, old.topics.len()) && described.iter().all(is_known) {
+            return Ok(());
+        }
+
+        let mut new = Catalog { cluster_id: admin.cluster_id()?, brokers, topics: HashMap::default() };
+        for (name, (id, count)) in &described {
+            let mut tracks = known(name, id).cloned().unwrap_or_default();
+            let (name, id): (Arc<str>, Arc<str>) = ((**name).into(), (**id).into());
+            let track = |number| Arc::new(Track::new(scope, &new.cluster_id, name.clone(), id.clone(), number as i32));
+            tracks.extend((tracks.len()..*count).map(track));
             new.topics.insert(name, tracks);
         }
-        if added
-            || new.topics.len() != old.topics.len()
-            || (&new.cluster_id, new.brokers) != (&old.cluster_id, old.brokers)
-        {
-            old.tracks().filter(|track| !new.holds(track)).for_each(|track| self.report_deletion(track));
-            let ends: HashMap<&Partition, _> =
-                self.tracks.iter().map(|track| &track.partition).zip(&self.seen_ends).collect();
-            self.seen_ends = new.tracks().map(|track| ends.get(&track.partition).and_then(|end| **end)).collect();
-            self.tracks = new.tracks().cloned().collect();
-            self.ledger.publish(new);
-        }
+        old.tracks().filter(|track| !new.holds(track)).for_each(|track| self.report_deletion(track));
+        let ends: HashMap<&Partition, _> =
+            self.tracks.iter().map(|track| &track.partition).zip(&self.seen_ends).collect();
+        self.seen_ends = new.tracks().map(|track| ends.get(&track.partition).and_then(|end| **end)).collect();
+        self.tracks = new.tracks().cloned().collect();
+        self.ledger.publish(new);
         Ok(())
     }
 
@@ -173,6 +172,7 @@ impl Survey {
     /// Returns the tracks that did not answer.
     fn read_ends(&mut self) -> Result<Vec<Arc<Track>>> {
         let ends = self.ledger.admin.offsets(&self.tracks, Edge::End)?;
+        self.tracks.iter().zip(&ends).for_each(|(track, end)| track.is_silent.store(end.is_none(), SeqCst));
         let changed: Vec<usize> = (0..ends.len()).filter(|&index| ends[index] != self.seen_ends[index]).collect();
         // Offsets are asked for by name, so they may be those of a new topic with the old one's name.
         let ids = self.ledger.admin.describe(changed.iter().map(|&index| &*self.tracks[index].topic))?;

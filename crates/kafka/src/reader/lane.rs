@@ -2,7 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::SeqCst},
     time::{Duration, Instant},
 };
 
@@ -90,6 +90,9 @@ impl Lane {
         let since = *self.waiting_since.get_or_insert(now);
         if self.sent.len() >= SLICES_AHEAD {
             return Due::Idle;
+        }
+        if self.track.is_silent.load(SeqCst) {
+            return Due::At(now + FIRST_REST);
         }
         let bytes = usize::try_from(waiting).unwrap_or(usize::MAX).saturating_mul(self.record_bytes);
         let lingers_until = if bytes >= slice_bytes { now } else { since + linger };

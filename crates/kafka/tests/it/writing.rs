@@ -170,3 +170,47 @@ fn an_outage_is_an_alarm_and_loses_repeats_and_reorders_nothing() -> Result<()> 
         Ok(opened.monitor.alarms().is_empty().then_some(()))
     })
 }
+
+#[test]
+#[ignore = "needs Kafka: run cargo xtask test"]
+fn three_brokers_carry_on_without_one_and_acknowledge_nothing_without_two() -> Result<()> {
+    let [first, mut second, mut third] = Kafka::cluster()?;
+    let client = first.client()?;
+    let options = KafkaLogOptions { partitions: 6, ..options(config(first.address()), "replicated") };
+    let warnings = || probe(&options.cluster, &[], &Start::Earliest, Some(&options)).map(|probe| probe.warnings);
+    wait_until("three brokers", || Ok(warnings()?.is_empty().then_some(())))?;
+    let opened = Opened::new(options.clone())?;
+    let mut follower = opened.follow(HashMap::new())?;
+    let send = |batches: std::ops::Range<u32>| -> Vec<_> {
+        let numbers = |batch| (batch * 10..batch * 10 + 10).map(|number: u32| number.to_string());
+        batches.map(|batch| opened.send(&format!("lift/{}", batch % 20), numbers(batch))).collect()
+    };
+    let mut receipts = send(0..100);
+    follower.until_read(1000)?;
+    assert_eq!(client.setting("replicated", "min.insync.replicas")?.as_deref(), Some("2"));
+    assert_eq!(warnings()?, [""; 0]);
+
+    receipts.extend(send(100..200));
+    third.kill();
+    receipts.extend(send(200..300));
+    receipts.drain(..).try_for_each(|receipt| opened.confirm(receipt))?;
+    follower.until_read(3000)?;
+
+    second.kill();
+    receipts.extend(send(300..400));
+    opened.wait_alarm(AlarmKind::LogUnavailable, "senders wait")?;
+    assert_eq!(opened.monitor.counters.accepted.load(std::sync::atomic::Ordering::Relaxed), 3000);
+    second.restart()?;
+    receipts.drain(..).try_for_each(|receipt| opened.confirm(receipt))?;
+    follower.until_read(4000)?;
+    assert_eq!(follower.numbers(), Vec::from_iter(0..4000));
+    let mut latest = HashMap::new();
+    for record in follower.records() {
+        let number: u32 = str::from_utf8(record.payload)?.parse()?;
+        assert!(latest.insert(record.topic, number) < Some(number));
+    }
+    wait_until("no alarm", || {
+        follower.step();
+        Ok(opened.monitor.alarms().is_empty().then_some(()))
+    })
+}

@@ -47,6 +47,19 @@ pub struct Kafka {
     dir: TempDir,
 }
 
+struct Quorum {
+    cluster_id: String,
+    controller: String,
+}
+
+impl Quorum {
+    fn new() -> Self {
+        // 128 bits in base 64.
+        let cluster_id = (0..21).map(|_| fastrand::alphanumeric()).chain(['A']).collect();
+        Self { cluster_id, controller: format!("127.0.0.1:{}", free_port()) }
+    }
+}
+
 impl Kafka {
     pub fn start() -> Result<Self> {
         Self::start_with(KafkaOptions::default())
@@ -65,9 +78,25 @@ impl Kafka {
     }
 
     pub fn start_with(options: KafkaOptions) -> Result<Self> {
+        Self::start_node(options, &Quorum::new(), 1)
+    }
+
+    /// Three brokers. The first is also the one controller, so the other two are those to kill.
+    pub fn cluster() -> Result<[Self; 3]> {
+        let properties = ["offsets.topic.replication.factor=3", "broker.session.timeout.ms=5000"].map(String::from);
+        let (options, quorum) = (KafkaOptions { properties: properties.into(), ..Default::default() }, Quorum::new());
+        let [first, second, third] = std::thread::scope(|scope| {
+            let (options, quorum) = (&options, &quorum);
+            let nodes = [1, 2, 3].map(|node| scope.spawn(move || Self::start_node(options.clone(), quorum, node)));
+            nodes.map(|node| node.join().expect("starting a broker does not panic"))
+        });
+        Ok([first?, second?, third?])
+    }
+
+    fn start_node(options: KafkaOptions, quorum: &Quorum, node: u8) -> Result<Self> {
         let [port, tls_port, sasl_port] = [(); 3].map(|()| free_port());
         let mut kafka = Self { process: None, options, port, tls_port, sasl_port, dir: tempfile::tempdir()? };
-        kafka.format()?;
+        kafka.format(quorum, node)?;
         kafka.restart()?;
         Ok(kafka)
     }
@@ -134,12 +163,14 @@ impl Kafka {
         self.dir.path().join("server.properties")
     }
 
-    fn format(&self) -> Result<()> {
-        let controller = format!("127.0.0.1:{}", free_port());
+    fn format(&self, Quorum { cluster_id, controller }: &Quorum, node: u8) -> Result<()> {
+        let (roles, controller_listener) = match node {
+            1 => ("broker,controller", format!(",CONTROLLER://{controller}")),
+            _ => ("broker", String::new()),
+        };
         let mut listeners = format!("PLAINTEXT://{}", self.address());
         let mut format = java(&QUICK_JVM, "kafka.tools.StorageTool")?;
-        let cluster_id: String = (0..21).map(|_| fastrand::alphanumeric()).chain(['A']).collect();
-        format.args(["format", "--cluster-id", &cluster_id, "--config"]).arg(self.properties_file());
+        format.args(["format", "--cluster-id", cluster_id, "--config"]).arg(self.properties_file());
         let mut security = String::new();
         if self.options.secure {
             listeners += &format!(",SSL://{},SASL_SSL://{}", self.tls_address(), self.sasl_address());
@@ -149,11 +180,11 @@ impl Kafka {
             }
         }
         let properties = format!(
-            "process.roles=broker,controller
-             node.id=1
+            "process.roles={roles}
+             node.id={node}
              controller.quorum.voters=1@{controller}
              controller.listener.names=CONTROLLER
-             listeners={listeners},CONTROLLER://{controller}
+             listeners={listeners}{controller_listener}
              advertised.listeners={listeners}
              listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL
              log.dirs={data}

@@ -128,6 +128,10 @@ impl Pump {
             return;
         }
         self.stop_fetching(&ended);
+        if self.turns.is_empty() && ended.iter().all(|turn| turn.ending == Some(Ending::Silent)) {
+            // Whatever librdkafka is waiting for, a new client is not.
+            self.drop_fetcher();
+        }
         let exist = self.still_exist(ended.iter().map(|turn| &turn.track)).unwrap_or_else(|_| vec![false; ended.len()]);
         ended.into_iter().zip(exist).for_each(|(turn, exists)| self.end_turn(turn, exists));
         self.look_at(now);

@@ -23,62 +23,74 @@ const FREEZE: Duration = Duration::from_secs(60);
 /// Acknowledgements on each side of a fault.
 const BURST: usize = 4000;
 
+struct Fleet {
+    instances: [Instance; 3],
+    kafka: Kafka,
+    ledger: Ledger,
+}
+
+impl Fleet {
+    /// The fault strikes while messages are arriving at `target` and being stored by all.
+    fn under_load(&mut self, target: usize, fault: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let load = self.ledger.start(self.instances[target].mqtt);
+        load.wait_acknowledged(BURST)?;
+        let process = self.instances[target].pid()?;
+        fault(self)?;
+        let target = &self.instances[target];
+        if target.pid()? == process {
+            load.wait_acknowledged(load.acknowledged() + BURST)?;
+        }
+        self.ledger.record(load)?;
+        // Unacknowledged messages still inside this instance must not land after the next one's.
+        target.wait_for("the publishers to leave", |status| status.connections == 0)?;
+        publish(target.mqtt, [message("barrier", "")])
+    }
+
+    fn load_until_it_stores(&mut self, index: usize) -> Result<()> {
+        let before = self.instances[index].status()?.stored;
+        wait_until("an instance to store its share", || {
+            self.under_load(0, |_| Ok(()))?;
+            Ok((self.instances[index].wait_drained()?.stored > before).then_some(()))
+        })
+    }
+}
+
 #[test]
 #[ignore = "needs Kafka and MongoDB: run cargo xtask test"]
 fn joins_a_kill_a_long_freeze_and_a_broker_restart_leave_every_message_once_and_in_order() -> Result<()> {
-    let (mut kafka, mongo) = (Kafka::start()?, Mongo::standalone()?);
+    let (kafka, mongo) = (Kafka::start()?, Mongo::standalone()?);
     let (broker, url, stream) = (kafka.address(), mongo.url("fleet"), ledger::STREAM);
     let config = format!(
-        "[kafka.main]\nbrokers = [\"{broker}\"]\n[log]\nkafka = \"main\"\npartitions = 12\n\
+        "ignore = [\"barrier\"]\n[kafka.main]\nbrokers = [\"{broker}\"]\n[log]\nkafka = \"main\"\npartitions = 12\n\
          [store]\nurl = \"{url}\"\nmax_delay = \"100ms\"\n{stream}"
     );
-    let mut ledger = Ledger::default();
-    // The fault strikes while messages are arriving at `target` and being stored by all.
-    let mut under_load = |target, fault: &mut dyn FnMut() -> Result<()>| {
-        let load = ledger.start(target);
-        load.wait_acknowledged(BURST)?;
-        fault()?;
-        // Its connections end if the fault was a kill of that very instance.
-        let _ = load.wait_acknowledged(load.acknowledged() + BURST);
-        ledger.record(load)
-    };
-    let has_stored = |instance: &Instance, before| Ok::<_, anyhow::Error>(instance.status()?.stored > before);
-
-    let mut a = Instance::start(BINARY, &config)?;
-    let (mut b, mut c) = (Instance::new(BINARY, &config)?, Instance::new(BINARY, &config)?);
-    for joining in [&mut b, &mut c] {
-        under_load(a.mqtt, &mut || joining.run(&[]))?;
-        wait_until("the new member to store", || {
-            under_load(a.mqtt, &mut || Ok(()))?;
-            Ok(has_stored(joining, 0)?.then_some(()))
-        })?;
+    let instances =
+        [Instance::start(BINARY, &config)?, Instance::new(BINARY, &config)?, Instance::new(BINARY, &config)?];
+    let mut fleet = Fleet { instances, kafka, ledger: Ledger::default() };
+    for joining in [1, 2] {
+        fleet.under_load(0, |fleet| fleet.instances[joining].run(&[]))?;
+        fleet.load_until_it_stores(joining)?;
     }
 
-    under_load(b.mqtt, &mut || c.signal(Signal::STOP))?;
+    fleet.under_load(1, |fleet| fleet.instances[2].signal(Signal::STOP))?;
     let frozen_at = Instant::now();
-    under_load(a.mqtt, &mut || {
-        a.kill();
-        Ok(())
-    })?;
-    b.wait_drained()?;
-    under_load(b.mqtt, &mut || a.restart())?;
+    fleet.under_load(0, |fleet| fleet.instances[0].restart())?;
+    fleet.instances[1].wait_drained()?;
+    fleet.load_until_it_stores(0)?;
     thread::sleep(FREEZE.saturating_sub(frozen_at.elapsed()));
-    under_load(a.mqtt, &mut || c.signal(Signal::CONT))?;
-    under_load(c.mqtt, &mut || kafka.restart())?;
+    fleet.under_load(0, |fleet| fleet.instances[2].signal(Signal::CONT))?;
+    fleet.load_until_it_stores(2)?;
+    fleet.under_load(2, |fleet| fleet.kafka.restart())?;
 
-    for instance in [&a, &b, &c] {
-        let before = instance.status()?.stored;
-        wait_until("every instance to store again", || {
-            under_load(b.mqtt, &mut || Ok(()))?;
-            a.wait_drained()?;
-            Ok(has_stored(instance, before)?.then_some(()))
-        })?;
+    (0..3).try_for_each(|index| fleet.load_until_it_stores(index))?;
+    for instance in &fleet.instances {
+        instance.wait_for("calm", |status| status.backlog.messages == 0 && status.alarms.is_empty())?;
     }
-    for instance in [&a, &b, &c] {
-        instance
-            .wait_for("no backlog and no alarm", |status| status.backlog.messages == 0 && status.alarms.is_empty())?;
-    }
-    ledger.verify(&a)
+    // What a frozen owner wrote on waking is visible until it is undone.
+    wait_until("the end of any copies", || match fleet.ledger.verify(&fleet.instances[0]) {
+        Err(error) if error.to_string().starts_with("stored twice") => Ok(None),
+        verdict => verdict.map(Some),
+    })
 }
 
 #[test]
