@@ -264,8 +264,11 @@ impl Coordinator {
     }
 
     fn start_claims(&mut self) {
+        if self.is_claiming {
+            return;
+        }
         self.to_claim.retain(|epoch| self.owned.contains_key(epoch));
-        if self.is_claiming || self.to_claim.is_empty() {
+        if self.to_claim.is_empty() {
             return;
         }
         self.is_claiming = true;
