@@ -23,6 +23,15 @@ const CONCURRENT_INSERTS: usize = 2;
 const CONCURRENT_SMALL_COMMANDS: usize = 8;
 const SMALL_INSERT_DOCUMENTS: usize = 500;
 
+/// The server's unnamed codes for a value that some kind of index cannot hold.
+const UNINDEXABLE: [i32; 12] = [
+    16746, 16766, // an array under a numbered path, or under a hashed index
+    16732, 17261, 17262, // text
+    13027, 13068, 16804, // 2d
+    167551, 183493, 183934,  // 2dsphere, in a time-series collection
+    5930501, // any array there
+];
+
 pub async fn insert(connection: &Arc<Connection>, layout: Layout, writes: &[Write]) -> Result<Vec<Refusal>> {
     let mut inserts = Inserts::new(writes, layout);
     let mut refusals = Vec::new();
@@ -50,6 +59,9 @@ pub async fn insert(connection: &Arc<Connection>, layout: Layout, writes: &[Writ
         }
     }
     failure.map_or(Ok(()), Err)?;
+    if layout == Layout::Timeseries {
+        refusals = send_each_alone(connection, writes, refusals).await?;
+    }
 
     let mut periods: Vec<Arc<str>> = writes.iter().filter(|w| !w.range.is_empty()).map(|w| w.period.clone()).collect();
     periods.sort_unstable();
@@ -99,6 +111,28 @@ async fn is_period(connection: &Connection, name: &str) -> Result<bool> {
     }
 }
 
+/// A bucket is written whole, so one reading's fault refuses its neighbours too. None of them has landed, and those
+/// that are refused again are to blame. One at a time, or they would share a bucket again.
+async fn send_each_alone(
+    connection: &Arc<Connection>,
+    writes: &[Write],
+    suspects: Vec<Refusal>,
+) -> Result<Vec<Refusal>> {
+    let mut refusals = Vec::new();
+    for Refusal { write, reading, .. } in suspects {
+        let alone = Write { range: reading..reading + 1, ..writes[write].clone() };
+        for insert in Inserts::new(&[alone], Layout::Timeseries) {
+            let mut refused = send(connection.clone(), insert.clone()).await?;
+            if !refused.is_empty() {
+                // The bucket that it joined may have been too full. The refusal closed that one.
+                refused = send(connection.clone(), insert).await?;
+            }
+            refusals.extend(refused.into_iter().map(|refusal| Refusal { write, ..refusal }));
+        }
+    }
+    Ok(refusals)
+}
+
 async fn send(connection: Arc<Connection>, Insert { command, origins }: Insert) -> Result<Vec<Refusal>> {
     let written = connection.write_raw(command).await?;
     let refusal = |failed: WriteError| match origins.get(failed.index) {
@@ -124,6 +158,6 @@ fn is_own_fault(failed: &WriteError) -> bool {
             | code::CANNOT_INDEX_PARALLEL_ARRAYS
             | code::CANNOT_EXTRACT_GEO_KEYS,
         ) => true,
-        _ => false,
+        other => other.is_some_and(|code| UNINDEXABLE.contains(&code)),
     }
 }

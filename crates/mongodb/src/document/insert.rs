@@ -13,6 +13,7 @@ const COMMAND_DOCUMENTS: usize = 10_000;
 /// A larger document goes alone.
 const COMMAND_BYTES: usize = 2 << 20;
 
+#[derive(Clone)]
 pub struct Insert {
     pub command: RawDocumentBuf,
     /// For each document, the index of its write and of its reading there.

@@ -137,6 +137,47 @@ async fn a_users_unique_index_or_validator_refuses_only_the_readings_that_break_
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs MongoDB: run cargo xtask test"]
+async fn a_value_that_a_users_index_cannot_hold_costs_only_its_reading() -> Result<()> {
+    let mongo = Mongo::standalone()?;
+    let cases = [
+        (Layout::Timeseries, doc! { "v": 1 }, "1", "[1,2]"),
+        (Layout::Timeseries, doc! { "v": "2dsphere" }, "[8,47]", "[999,999]"),
+        (Layout::Documents, doc! { "v": "hashed" }, "1", "[1,2]"),
+        (Layout::Documents, doc! { "v": "2d" }, "[8,47]", "[999,999]"),
+        (Layout::Documents, doc! { "v.a": "text" }, r#"{"a":"up"}"#, r#"{"a":"up","language":"zz"}"#),
+    ];
+    for (number, (layout, key, good, bad)) in cases.into_iter().enumerate() {
+        let database = format!("db{number}");
+        let store = open(&mongo.url(&database), layout);
+        write(&store, 1, 0, 1).await;
+        let index = doc! { "name": "v", "key": &key };
+        mongo.client(&database)?.run(doc! { "createIndexes": FIRST_WEEK, "indexes": [index] })?;
+
+        // More than one bucket's worth.
+        let mut values = vec![Value::Json(good); 1100];
+        values[1050] = Value::Json(bad);
+        let refusals = store.write(&unwritten(2, FIRST_WEEK, &values).0).await?;
+        assert_eq!(refusals.iter().map(|refusal| refusal.reading).collect::<Vec<_>>(), [1050], "{key}");
+        assert_eq!(read_all(&store).await.len(), 1100, "{key}");
+    }
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs MongoDB: run cargo xtask test"]
+async fn readings_that_overfill_a_bucket_only_together_are_all_stored() -> Result<()> {
+    let mongo = Mongo::standalone()?;
+    let store = open(&mongo.url("plant"), Layout::Timeseries);
+    write(&store, 1, 0, 1).await;
+    let texts: Vec<_> = (0..12).map(|key| format!(r#"{{"k{key}":"{}"}}"#, "x".repeat(900_000))).collect();
+    let values: Vec<_> = texts.iter().map(|text| Value::Json(text)).collect();
+    assert_eq!(store.write(&unwritten(2, FIRST_WEEK, &values).0).await?, []);
+    assert_eq!(read_all(&store).await.len(), 13);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs MongoDB: run cargo xtask test"]
 async fn a_dead_letter_of_any_size_is_kept_whole_once_and_undone_whole() -> Result<()> {
     let mongo = Mongo::standalone()?;
     let store = open(&mongo.url("plant"), Layout::Timeseries);
