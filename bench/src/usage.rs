@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 /// The unit of processor time in `/proc`, on every Linux.
 const TICK_MICROS: f64 = 10_000.0;
@@ -17,6 +17,14 @@ pub fn processor_micros(pid: u32) -> Result<f64> {
     let (_, fields) = stat.rsplit_once(')').context("not a process's stat")?;
     let user_and_system = fields.split_whitespace().skip(11).take(2).map(str::parse::<f64>);
     Ok(user_and_system.sum::<Result<f64, _>>()? * TICK_MICROS)
+}
+
+/// The time that all cores together were not idle, what a hypervisor took included.
+pub fn machine_micros() -> Result<f64> {
+    let stat = fs::read_to_string("/proc/stat")?;
+    let ticks = stat.split_whitespace().skip(1).take(8).map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+    let [user, nice, system, _idle, _iowait, irq, softirq, steal] = ticks[..] else { bail!("not the kernel's stat") };
+    Ok((user + nice + system + irq + softirq + steal) * TICK_MICROS)
 }
 
 /// The process's open TCP connections to the port of `server`.

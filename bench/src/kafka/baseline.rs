@@ -24,28 +24,25 @@ use super::{
 
 /// The heap and collector that Kafka's own `connect-standalone.sh` gives a worker.
 const JVM: [&str; 3] = ["-Xms256m", "-Xmx2g", "-XX:+UseG1GC"];
-const PLAIN_POLL: usize = 500;
-/// A poll is filled from one partition before the next, so only a large one gives several threads work.
-const TUNED_POLL: usize = 50_000;
-/// Each of Connect's tasks is a consumer of its own.
-const CONNECT_POLL: usize = 10_000;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Baseline {
     /// One consumer, executors by partition, and a latch for each poll of 500
     Plain,
-    /// The same with larger polls
-    Tuned,
+    /// The same with polls of 10,000
+    Large,
+    /// The same with polls of 50,000
+    Huge,
     /// Kafka Connect with MongoDB's sink connector
     Connect,
 }
 
 impl Baseline {
     pub fn title(self) -> String {
+        let (threads, poll) = (threads(), self.poll_records());
         match self {
-            Self::Plain => format!("Java, {} executors, polls of {PLAIN_POLL}", threads()),
-            Self::Tuned => format!("Java, {} executors, polls of {TUNED_POLL}", threads()),
-            Self::Connect => format!("Kafka Connect, {} tasks, polls of {CONNECT_POLL}", threads()),
+            Self::Connect => format!("Kafka Connect, {threads} tasks, polls of {poll}"),
+            _ => format!("Java, {threads} executors, polls of {poll}"),
         }
     }
 
@@ -76,16 +73,27 @@ impl Baseline {
         Ok((usage, stored))
     }
 
+    /// A poll is filled from one partition before the next, so only a large one gives several executors work. Each of
+    /// Connect's tasks is a consumer of its own.
+    fn poll_records(self) -> usize {
+        match self {
+            Self::Plain => 500,
+            Self::Large | Self::Connect => 10_000,
+            Self::Huge => 50_000,
+        }
+    }
+
     fn command(self, site: &Site, topic: &str, url: &str, dir: &Path) -> Result<Command> {
         let built = Path::new(env!("CARGO_MANIFEST_DIR")).join("baseline/target");
         ensure!(built.join("classes").is_dir(), "the baselines are not built: run `cargo xtask bench kafka`");
         let mut java = Command::new("java");
         java.args(JVM).arg("-cp").arg(std::env::join_paths([built.join("classes"), built.join("dependency/*")])?);
         let (broker, group, threads) = (site.kafka.address(), site.new_group(), threads().to_string());
-        let latch_consumer = ["ropeway.baseline.LatchConsumer", &broker, topic, &group, url, STREAM, &threads];
+        let poll = self.poll_records().to_string();
         match self {
-            Self::Plain => java.args(latch_consumer).arg(PLAIN_POLL.to_string()),
-            Self::Tuned => java.args(latch_consumer).arg(TUNED_POLL.to_string()),
+            Self::Plain | Self::Large | Self::Huge => {
+                java.args(["ropeway.baseline.LatchConsumer", &broker, topic, &group, url, STREAM, &threads, &poll]);
+            }
             Self::Connect => {
                 let worker = format!(
                     "bootstrap.servers={broker}
@@ -93,7 +101,7 @@ impl Baseline {
                      offset.storage.file.filename=offsets
                      key.converter=org.apache.kafka.connect.storage.StringConverter
                      value.converter=org.apache.kafka.connect.storage.StringConverter
-                     consumer.max.poll.records={CONNECT_POLL}",
+                     consumer.max.poll.records={poll}",
                     port = free_port(),
                 );
                 // By default it upserts, in order, which is slower.
@@ -114,9 +122,8 @@ impl Baseline {
                     fs::write(dir.join(file), properties)?;
                     java.arg(file);
                 }
-                &mut java
             }
-        };
+        }
         Ok(java)
     }
 }

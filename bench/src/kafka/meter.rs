@@ -7,11 +7,12 @@ use ropeway_testkit::process::peak_resident_bytes;
 
 use crate::{
     report::{mebibytes, rate},
-    usage::processor_micros,
+    usage::{machine_micros, processor_micros},
 };
 
 pub struct Meter {
     started: Instant,
+    machine_micros: f64,
     /// Each one's name, process, and processor time at the start.
     programs: Vec<(&'static str, u32, f64)>,
 }
@@ -22,12 +23,18 @@ pub struct Usage {
     /// Of the program under test.
     pub peak_bytes: u64,
     micros: Vec<(&'static str, f64)>,
+    /// Shows whether anything else ran meanwhile.
+    machine_cores: f64,
 }
 
 impl Meter {
     pub fn start(servers: &[(&'static str, u32)]) -> Result<Self> {
         let programs = servers.iter().map(|&(name, pid)| Ok((name, pid, processor_micros(pid)?)));
-        Ok(Self { programs: programs.collect::<Result<_>>()?, started: Instant::now() })
+        Ok(Self {
+            programs: programs.collect::<Result<_>>()?,
+            started: Instant::now(),
+            machine_micros: machine_micros()?,
+        })
     }
 
     /// Adds the program under test, with all that it has used so far.
@@ -44,7 +51,8 @@ impl Meter {
         let seconds = self.started.elapsed().as_secs_f64();
         let micros = self.programs.iter().map(|&(name, pid, before)| Ok((name, processor_micros(pid)? - before)));
         let peak_bytes = peak_resident_bytes(self.programs.first().context("nothing is metered")?.1)?;
-        Ok(Usage { records, seconds, peak_bytes, micros: micros.collect::<Result<_>>()? })
+        let machine_cores = (machine_micros()? - self.machine_micros) / 1e6 / seconds;
+        Ok(Usage { records, seconds, peak_bytes, machine_cores, micros: micros.collect::<Result<_>>()? })
     }
 }
 
@@ -69,6 +77,12 @@ impl fmt::Display for Usage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let each = |(name, micros): &(&str, f64)| format!("{:.2} in {name}", micros / self.records as f64);
         let micros = Vec::from_iter(self.micros.iter().map(each)).join(", ");
-        write!(f, "{}; µs each: {micros}; peak {}", rate(self.per_second()), mebibytes(self.peak_bytes))
+        write!(f, "{}; µs each: {micros}; peak {}", rate(self.per_second()), mebibytes(self.peak_bytes))?;
+        write!(
+            f,
+            "; {:.2} cores busy, {:.2} more elsewhere",
+            self.cores(),
+            (self.machine_cores - self.cores()).max(0.0)
+        )
     }
 }

@@ -13,8 +13,9 @@ use super::{
 use crate::report::{Report, rate};
 
 const PACKETS: &str = "packets";
-/// Standard readings in each of the slow partition's records. All of them are decoded and stored.
-const CABINS: u64 = 100;
+/// Standard readings in each of the slow partition's records. All of them are decoded and stored. It takes more than a
+/// hundred to cost a hundred times as much, since they share what Kafka costs for each record.
+const CABINS: u64 = 150;
 const TARGET_KEPT: f64 = 0.9;
 /// The rest is the benchmark's own polling, and starting up.
 const TARGET_BUSY: f64 = 0.9;
@@ -23,7 +24,7 @@ const TARGET_BUSY: f64 = 0.9;
 pub fn slow(site: &Site, report: &Report) -> Result<()> {
     let (others, ordinary) = (site.backlog(PARTITIONS - 1)?, "lifts.ordinary");
     let share = site.records / (PARTITIONS as u64 - 1);
-    let (writer, packets) = (site.writer()?, share / 10);
+    let (writer, packets) = (site.writer()?, share / 20);
     // As many devices as any other partition has.
     let devices = (site.load.devices / (PARTITIONS as u32 - 1)).max(1);
     let last_partition = || keyed_records(Load { devices, ..site.load });
