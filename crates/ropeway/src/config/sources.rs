@@ -46,7 +46,30 @@ pub(super) fn resolve(
     flow: &FlowConfig,
 ) -> Result<Vec<MirrorConfig>, Invalid> {
     let memory_bytes = flow.mirror_bytes() / sources.len().max(1);
-    sources.into_iter().map(|(name, source)| source.resolve(name, clusters, log, memory_bytes)).collect()
+    let mut mirrors: Vec<MirrorConfig> = Vec::new();
+    for (name, source) in sources {
+        let mirror = source.resolve(name, clusters, log, memory_bytes)?;
+        mirrors.iter().try_for_each(|earlier| refuse_double_copy(&earlier.options, &mirror.options))?;
+        mirrors.push(mirror);
+    }
+    Ok(mirrors)
+}
+
+/// An origin includes its source's name, so the store would not know the second copy for a repeat.
+fn refuse_double_copy(earlier: &MirrorOptions, source: &MirrorOptions) -> Result<(), Invalid> {
+    let naming = |source: &MirrorOptions| source.to.apply(source.cluster.name(), "*");
+    if !earlier.cluster.shares_brokers_with(&source.cluster) || naming(earlier) != naming(source) {
+        return Ok(());
+    }
+    let Some(shared) = source.topics.iter().find(|it| earlier.topics.iter().any(|other| other.overlaps(it))) else {
+        return Ok(());
+    };
+    let message = format!(
+        "the source `{}` also copies topics that match `{shared}`, to the same names, so their records would be stored \
+         twice; change `topics` so that each topic has one source",
+        earlier.name
+    );
+    Err(Invalid::at(&["sources", &source.name, "topics"], message))
 }
 
 impl SourceConfig {

@@ -33,6 +33,13 @@ fn a_mistake_in_the_kafka_settings_shows_its_line_and_the_remedy() -> Result<()>
         (&format!("{source}\ntopics = [\"a\"]\nto = \"{{topik}}\""), &["line 7", "{topic}"]),
         (&format!("{source}\ntopics = [\"a\"]\nmax_size = \"1GiB\""), &["line 7", "only on a Kafka log"]),
         (&format!("{source}\ntopics = [\"*\"]\n[log]\nkafka = \"main\""), &["line 6", "this is a loop"]),
+        (
+            &format!(
+                "{source}\ntopics = [\"iot.*\"]{}\ntopics = [\"iot.hot.*\"]",
+                source.replace("MAIN", "").replace(".a]", ".b]")
+            ),
+            &["line 10", "the source `a` also copies", "stored twice"],
+        ),
     ] {
         command(&["check"], config)?.expect(2, phrases);
     }
