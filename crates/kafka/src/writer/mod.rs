@@ -126,8 +126,8 @@ impl Rounds {
         }
         loop {
             let is_closing = self.ledger.is_closing();
-            self.collect(if self.waiting.is_empty() && !is_closing { TICK } else { Duration::ZERO });
-            match (self.waiting.is_empty(), is_closing) {
+            let has_senders = self.collect(if self.waiting.is_empty() && !is_closing { TICK } else { Duration::ZERO });
+            match (self.waiting.is_empty(), is_closing || !has_senders) {
                 (true, true) => return,
                 (true, false) => continue,
                 _ => {}
@@ -148,13 +148,16 @@ impl Rounds {
         }
     }
 
-    fn collect(&mut self, wait: Duration) {
-        let first = self.inbox.recv_timeout(wait).ok();
+    /// Says whether more appends can come.
+    fn collect(&mut self, wait: Duration) -> bool {
+        let first = self.inbox.recv_timeout(wait);
+        let has_senders = !matches!(first, Err(mpsc::RecvTimeoutError::Disconnected));
         for append in first.into_iter().chain(self.inbox.try_iter()) {
             let sizes = append.records.iter().map(|record| self.encoder.encode(&record, &append.route.topic).size());
             let (bytes, largest) = sizes.fold((0, 0), |(sum, largest), size| (sum + size as u64, size.max(largest)));
             self.waiting.push_back(Measured { append, bytes, largest });
         }
+        has_senders
     }
 
     /// Takes the appends that there is room for. None means that the log is full, or that nothing waits.
