@@ -8,14 +8,19 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use rdkafka::{
-    Offset, TopicPartitionList,
+    ClientContext, Offset, TopicPartitionList,
     admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicResult},
-    client::DefaultClientContext,
-    error::RDKafkaErrorCode,
+    consumer::{BaseConsumer, Consumer, ConsumerContext},
+    error::{KafkaError, RDKafkaErrorCode},
     metadata::Metadata,
 };
 
-use crate::{Cluster, Error, Result, ffi, ledger::Track};
+use crate::{
+    Cluster, Error, Result,
+    cluster::{Quiet, silenced},
+    ffi,
+    ledger::Track,
+};
 
 pub const TIMEOUT: Duration = Duration::from_secs(5);
 /// Creating hundreds of partitions takes a cluster longer than answering a question.
@@ -40,29 +45,45 @@ pub struct Committed {
     pub note: String,
 }
 
-type Client = AdminClient<DefaultClientContext>;
-
 pub struct Admin {
     cluster: Cluster,
-    /// And when it was made.
-    client: Mutex<(Arc<Client>, Instant)>,
-    /// Why connecting last failed. A request only learns that it timed out.
-    last_failure: Mutex<Option<String>>,
+    /// The group whose consumer asks the questions that concern no group.
+    group: String,
+    clients: Mutex<Clients>,
+    failure: LastFailure,
 }
 
+/// Each is made when it is first needed.
+struct Clients {
+    /// By group. They never join. librdkafka's admin client would do for any group, but crashes if the coordinator moves.
+    consumers: HashMap<String, Arc<BaseConsumer<LastFailure>>>,
+    orders: Option<Arc<AdminClient<Quiet>>>,
+    since: Instant,
+}
+
+/// Why connecting last failed. A request only learns that it timed out.
+#[derive(Clone, Default)]
+struct LastFailure(Arc<Mutex<Option<String>>>);
+
 impl Admin {
-    pub fn new(cluster: &Cluster) -> Result<Self> {
-        let client = Mutex::new((Arc::new(cluster.client(&[]).create()?), Instant::now()));
-        Ok(Self { cluster: cluster.clone(), client, last_failure: Mutex::default() })
+    /// Fails only for settings that cannot work, such as a missing certificate file.
+    pub fn new(cluster: &Cluster, group: &str) -> Result<Self> {
+        let (clients, failure) = (Mutex::new(Clients::none()), LastFailure::default());
+        let admin = Self { cluster: cluster.clone(), group: group.to_owned(), clients, failure };
+        admin.consumer(group)?;
+        Ok(admin)
     }
 
     pub fn metadata(&self) -> Result<Metadata> {
-        self.explain(self.client().inner().fetch_metadata(None, TIMEOUT).map_err(Error::from))
+        self.explain(self.consumer(&self.group)?.client().fetch_metadata(None, TIMEOUT).map_err(Error::from))
     }
 
     /// Each call leaks the id, in the `rdkafka` crate, so it is not for polling.
     pub fn cluster_id(&self) -> Result<String> {
-        self.client().inner().fetch_cluster_id(TIMEOUT).ok_or_else(|| Error("the cluster has no id".into()))
+        self.consumer(&self.group)?
+            .client()
+            .fetch_cluster_id(TIMEOUT)
+            .ok_or_else(|| Error("the cluster has no id".into()))
     }
 
     /// The id and partition count of each of `names` that exists.
@@ -71,7 +92,7 @@ impl Admin {
         names.sort_unstable();
         names.dedup();
         let lists: Vec<_> = names.chunks(LIST_LENGTH).collect();
-        let descriptions = self.explain(ffi::describe_topics(self.client().inner(), &lists, TIMEOUT))?;
+        let descriptions = self.explain(ffi::describe_topics(self.consumer(&self.group)?.client(), &lists, TIMEOUT))?;
         let existing = descriptions.into_iter().filter_map(|topic| match topic.found {
             Ok(found) => Some(Ok((topic.name, found))),
             Err(RDKafkaErrorCode::UnknownTopicOrPartition) => None,
@@ -87,19 +108,38 @@ impl Admin {
             Edge::End | Edge::WrittenEnd => Offset::End,
             Edge::Time(millis) => Offset::Offset(millis.max(0)),
         };
-        let found = ffi::list_offsets(self.client().inner(), &lists(tracks, wanted), edge != Edge::WrittenEnd, TIMEOUT);
-        Ok(in_order(tracks, &self.explain(found)?, |position| position.offset))
+        let found = ffi::list_offsets(
+            self.consumer(&self.group)?.client(),
+            &lists(tracks, wanted),
+            edge != Edge::WrittenEnd,
+            TIMEOUT,
+        );
+        let found = self.explain(found)?;
+        let found: HashMap<_, _> = found.iter().map(|it| ((&*it.topic, it.partition), it.offset)).collect();
+        Ok(tracks.iter().map(|track| found.get(&(&*track.topic, track.number)).copied()).collect())
     }
 
     /// What `group` has committed for each track, if anything.
     pub fn committed(&self, group: &str, tracks: &[Arc<Track>]) -> Result<Vec<Option<Committed>>> {
-        let found = ffi::group_offsets(self.client().inner(), group, &lists(tracks, Offset::Invalid), TIMEOUT);
-        let found = self.explain(found.map_err(|error| Error(format!("group {group}: {error}"))))?;
-        Ok(in_order(tracks, &found, |position| Committed { offset: position.offset, note: position.note.clone() }))
+        let mut committed = Vec::with_capacity(tracks.len());
+        let mut ask = |tracks: &[Arc<Track>], list| -> Result<()> {
+            let found = self.consumer(group)?.committed_offsets(list, TIMEOUT)?;
+            for entry in tracks.iter().map(|track| found.find_partition(&track.topic, track.number)) {
+                let entry = entry.ok_or_else(|| Error("an answer lacks a partition".into()))?;
+                entry.error()?;
+                let offset = entry.offset().to_raw().and_then(|offset| offset.try_into().ok());
+                committed.push(offset.map(|offset| Committed { offset, note: entry.metadata().to_owned() }));
+            }
+            Ok(())
+        };
+        for (tracks, list) in tracks.chunks(LIST_LENGTH).zip(lists(tracks, Offset::Invalid)) {
+            self.explain(ask(tracks, list).map_err(|error| Error(format!("group {group}: {error}"))))?;
+        }
+        Ok(committed)
     }
 
     pub fn members(&self, group: &str) -> Result<usize> {
-        self.explain(ffi::group_members(self.client().inner(), group, TIMEOUT))
+        self.explain(ffi::group_members(self.consumer(&self.group)?.client(), group, TIMEOUT))
     }
 
     /// The settings of each topic, in order.
@@ -138,52 +178,64 @@ impl Admin {
         Ok(())
     }
 
-    fn order<T, F>(&self, send: impl FnOnce(&Client, &AdminOptions) -> F) -> Result<T>
+    fn order<T, F>(&self, send: impl FnOnce(&AdminClient<Quiet>, &AdminOptions) -> F) -> Result<T>
     where
         F: Future<Output = rdkafka::error::KafkaResult<T>>,
     {
         let options = AdminOptions::new().request_timeout(Some(ORDER_TIMEOUT)).operation_timeout(Some(ORDER_TIMEOUT));
-        let client = self.client();
+        let client = match &mut self.clients.lock().orders {
+            Some(client) => client.clone(),
+            none => none.insert(Arc::new(silenced(self.cluster.client(&[])).create_with_context(Quiet)?)).clone(),
+        };
         self.explain(futures_executor::block_on(send(&client, &options)).map_err(Error::from))
     }
 
-    fn client(&self) -> Arc<Client> {
-        self.client.lock().0.clone()
-    }
-
-    /// Once every broker has been down, librdkafka's requests to a group's coordinator can time out for good.
-    fn renew_client(&self) {
-        let mut client = self.client.lock();
-        if client.1.elapsed() > TIMEOUT
-            && let Ok(new) = self.cluster.client(&[]).create()
-        {
-            let old = std::mem::replace(&mut *client, (Arc::new(new), Instant::now()));
-            // Dropping a client waits for its threads.
-            drop(client);
-            drop(old);
+    fn consumer(&self, group: &str) -> Result<Arc<BaseConsumer<LastFailure>>> {
+        let consumers = &mut self.clients.lock().consumers;
+        if !consumers.contains_key(group) {
+            let consumer = self.cluster.lone_consumer(group, &[]).create_with_context(self.failure.clone())?;
+            consumers.insert(group.to_owned(), Arc::new(consumer));
         }
+        Ok(consumers[group].clone())
     }
 
     fn explain<T>(&self, outcome: Result<T>) -> Result<T> {
-        let logged = ffi::take_log(self.client().inner());
-        if outcome.is_err() {
-            self.renew_client();
+        let mut clients = self.clients.lock();
+        for consumer in clients.consumers.values() {
+            while consumer.poll(Duration::ZERO).is_some() {}
         }
-        let mut last_failure = self.last_failure.lock();
-        // Each line starts with the name of a thread, in brackets; those about a broker go on with its address.
-        let mut failures = logged.iter().filter_map(|line| line.rsplit_once("]: ")).map(|(_, failure)| failure);
-        if let Some(failure) = failures.rfind(|failure| !failure.contains("brokers are down")) {
-            *last_failure = Some(failure.to_owned());
-        }
-        match (outcome, &*last_failure) {
+        // Once every broker has been down, librdkafka can go on waiting for one that it has itself discarded.
+        let is_suspect = outcome.is_err() && clients.since.elapsed() > TIMEOUT;
+        let suspects = is_suspect.then(|| std::mem::replace(&mut *clients, Clients::none()));
+        // Dropping a client waits for its threads.
+        drop((clients, suspects));
+
+        let mut failure = self.failure.0.lock();
+        match (outcome, &*failure) {
             (Err(error), Some(failure)) => Err(Error(format!("{failure}; {error}"))),
             (outcome, _) => {
-                *last_failure = None;
+                *failure = None;
                 outcome
             }
         }
     }
 }
+
+impl Clients {
+    fn none() -> Self {
+        Self { consumers: HashMap::default(), orders: None, since: Instant::now() }
+    }
+}
+
+impl ClientContext for LastFailure {
+    fn error(&self, error: KafkaError, reason: &str) {
+        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
+            *self.0.lock() = Some(reason.to_owned());
+        }
+    }
+}
+
+impl ConsumerContext for LastFailure {}
 
 /// A list for librdkafka with an offset for each track.
 pub fn partition_list<'a>(offsets: impl Iterator<Item = (&'a Track, u64)>) -> TopicPartitionList {
@@ -205,12 +257,6 @@ fn lists(tracks: &[Arc<Track>], offset: Offset) -> Vec<TopicPartitionList> {
 
 fn add(list: &mut TopicPartitionList, track: &Track, offset: Offset) {
     list.add_partition(&track.topic, track.number).set_offset(offset).expect("no offset here is negative");
-}
-
-fn in_order<T>(tracks: &[Arc<Track>], found: &[ffi::Position], take: impl Fn(&ffi::Position) -> T) -> Vec<Option<T>> {
-    let found: HashMap<_, _> =
-        found.iter().map(|position| ((&*position.topic, position.partition), position)).collect();
-    tracks.iter().map(|track| found.get(&(&*track.topic, track.number)).map(|position| take(position))).collect()
 }
 
 fn first_fault(results: Vec<TopicResult>, harmless: RDKafkaErrorCode, verb: &str) -> Result<()> {

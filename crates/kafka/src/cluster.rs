@@ -190,7 +190,7 @@ impl Cluster {
         for key in FOR_MEMBERS {
             client.remove(key);
         }
-        client
+        silenced(client)
     }
 
     pub(crate) fn compression(&self) -> &'static str {
@@ -204,12 +204,16 @@ impl Cluster {
     }
 }
 
+/// For a client whose log nobody reads, and would queue up.
+pub fn silenced(mut client: ClientConfig) -> ClientConfig {
+    client.remove("debug").set("log_level", "0").set_log_level(RDKafkaLogLevel::Emerg);
+    client
+}
+
 /// For a client whose failures the survey's alarm tells of, once rather than at every attempt.
 pub struct Quiet;
 
 impl ClientContext for Quiet {
-    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
-
     fn error(&self, _: KafkaError, _: &str) {}
 }
 

@@ -7,10 +7,7 @@ use std::{
 };
 
 use foldhash::HashMap;
-use rdkafka::{
-    config::RDKafkaLogLevel,
-    consumer::{BaseConsumer, Consumer},
-};
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use ropeway_core::Time;
 
 use crate::{
@@ -58,12 +55,9 @@ impl Fetcher {
             ("receive.message.max.bytes", "2147483647"),
         ];
         // librdkafka assigns nothing without a group.
-        let group = ledger.scope.groups.first().map_or("ropeway", |group| group);
-        let mut config = ledger.scope.cluster.lone_consumer(group, &settings);
+        let mut config = ledger.scope.cluster.lone_consumer(ledger.scope.first_group(), &settings);
         // This one limits only what is sent, but librdkafka refuses a smaller `fetch.max.bytes`.
         config.set("message.max.bytes", config.get("fetch.max.bytes").unwrap_or(fetch_bytes).to_owned());
-        // Errors arrive as records do, and the admin client words the rest.
-        config.remove("debug").set("log_level", "0").set_log_level(RDKafkaLogLevel::Emerg);
         Ok(Self {
             consumer: config.create_with_context(Quiet)?,
             topics: HashMap::default(),

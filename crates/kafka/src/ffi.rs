@@ -1,6 +1,6 @@
 //! The librdkafka calls that the `rdkafka` crate does not wrap, and all of this crate's `unsafe`:
 //!
-//! - topic ids, offsets of many partitions at once, another group's offsets and members, and the admin client's log;
+//! - topic ids, offsets of many partitions at once, and the members of a group under either protocol;
 //! - a whole queue of fetched records under one lock. The crate's `poll` allocates and reads the clock for each record,
 //!   does not say which topic an error or an end belongs to, and panics on a header name that is not UTF-8;
 //! - a flush that returns when the last record is confirmed, not at the next multiple of 100 ms.
@@ -26,8 +26,6 @@ pub struct Position {
     pub topic: String,
     pub partition: i32,
     pub offset: u64,
-    /// What was committed with a group's offset.
-    pub note: String,
 }
 
 pub struct Description {
@@ -78,40 +76,6 @@ pub fn list_offsets<C: ClientContext>(
         });
         Ok(infos.filter_map(|&info| position(&*c::rd_kafka_ListOffsetsResultInfo_topic_partition(info))).collect())
     }
-}
-
-/// A partition is left out only if the group has no offset for it.
-pub fn group_offsets<C: ClientContext>(
-    client: &Client<C>,
-    group: &str,
-    lists: &[TopicPartitionList],
-    timeout: Duration,
-) -> Result<Vec<Position>> {
-    let group = c_string(group)?;
-    let mut positions = Vec::new();
-    // SAFETY: as in `list_offsets`.
-    unsafe {
-        let events = ask(client, lists, timeout, |list, options, queue| {
-            let request = c::rd_kafka_ListConsumerGroupOffsets_new(group.as_ptr(), list.ptr());
-            let mut request = Owned(request, c::rd_kafka_ListConsumerGroupOffsets_destroy);
-            c::rd_kafka_ListConsumerGroupOffsets(client.native_ptr(), &mut request.0, 1, options, queue);
-        });
-        for event in events {
-            let event = event?;
-            let result = c::rd_kafka_event_ListConsumerGroupOffsets_result(event.0);
-            for &group in array(|count| c::rd_kafka_ListConsumerGroupOffsets_result_groups(result, count)) {
-                check(c::rd_kafka_group_result_error(group))?;
-                let Some(list) = c::rd_kafka_group_result_partitions(group).as_ref() else { continue };
-                for partition in items(list.elems, list.cnt as usize) {
-                    if partition.err != NO_ERROR {
-                        return Err(Error(RDKafkaErrorCode::from(partition.err).to_string()));
-                    }
-                    positions.extend(position(partition));
-                }
-            }
-        }
-    }
-    Ok(positions)
 }
 
 pub fn group_members<C: ClientContext>(client: &Client<C>, group: &str, timeout: Duration) -> Result<usize> {
@@ -166,25 +130,6 @@ pub fn describe_topics<C: ClientContext>(
         }
     }
     Ok(descriptions)
-}
-
-/// Empties the queue of a client that nothing else polls, and returns the lines that it logged.
-pub fn take_log<C: ClientContext>(client: &Client<C>) -> Vec<String> {
-    let mut lines = Vec::new();
-    // SAFETY: the line is copied out while its event lives.
-    unsafe {
-        let queue = Owned(c::rd_kafka_queue_get_main(client.native_ptr()), c::rd_kafka_queue_destroy);
-        loop {
-            let event = Owned(c::rd_kafka_queue_poll(queue.0, 0), c::rd_kafka_event_destroy);
-            if event.0.is_null() {
-                return lines;
-            }
-            let mut line = ptr::null();
-            if c::rd_kafka_event_log(event.0, ptr::null_mut(), &mut line, ptr::null_mut()) == 0 {
-                lines.push(text(line));
-            }
-        }
-    }
 }
 
 /// Waits up to `timeout` for a consumer's queue, or that of one `partition`, to hold something, and passes it all on.
@@ -296,9 +241,7 @@ unsafe fn ask<C: ClientContext, R>(
 
 unsafe fn position(partition: &c::rd_kafka_topic_partition_t) -> Option<Position> {
     let offset = u64::try_from(partition.offset).ok().filter(|_| partition.err == NO_ERROR)?;
-    let (topic, note) = unsafe { (text(partition.topic), bytes(partition.metadata, partition.metadata_size)) };
-    let note = String::from_utf8_lossy(note.unwrap_or_default()).into_owned();
-    Some(Position { topic, partition: partition.partition, offset, note })
+    Some(Position { topic: unsafe { text(partition.topic) }, partition: partition.partition, offset })
 }
 
 unsafe fn check(error: *const c::rd_kafka_error_t) -> Result<()> {

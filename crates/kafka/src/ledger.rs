@@ -92,10 +92,17 @@ pub struct Progress {
     pub mark: Option<(u64, Time)>,
 }
 
+impl Scope {
+    /// For the consumers that need the name of a group but do not join it.
+    pub fn first_group(&self) -> &str {
+        self.groups.first().map_or("ropeway", |group| group)
+    }
+}
+
 impl Ledger {
     pub fn new(scope: Scope) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            admin: Admin::new(&scope.cluster)?,
+            admin: Admin::new(&scope.cluster, scope.first_group())?,
             scope,
             catalog: Mutex::default(),
             version: AtomicU64::default(),

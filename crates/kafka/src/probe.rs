@@ -16,7 +16,7 @@ pub struct Probe {
 
 /// Looks at the topics to be `read`, and with `log` also at those to be written. Blocks for some seconds at most.
 pub fn probe(cluster: &Cluster, read: &[TopicPattern], start: &Start, log: Option<&KafkaLogOptions>) -> Result<Probe> {
-    let admin = Admin::new(cluster)?;
+    let admin = Admin::new(cluster, log.map_or("ropeway", |log| &log.group))?;
     let metadata = admin.metadata()?;
     let written = log.map(KafkaLogOptions::managed).transpose()?.unwrap_or_default();
     let matching = |patterns: &[TopicPattern]| -> Vec<_> {

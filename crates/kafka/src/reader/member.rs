@@ -22,7 +22,7 @@ use ropeway_core::log::Partition;
 
 use super::{Command, Plan, Seat};
 use crate::{
-    Result,
+    Error, Result,
     admin::{self, LIST_LENGTH},
     ledger::{Catalog, Ledger, Track},
     worker::Outage,
@@ -34,7 +34,7 @@ const SESSION_MS: u64 = 10_000;
 /// Also how soon a member hears of a rebalance.
 const HEARTBEAT_MS: &str = "500";
 const COMMIT_PAUSE: Duration = Duration::from_millis(100);
-/// An error in the group is worth an alarm if it is not followed by an assignment or a commit within this time.
+/// An error in the group is usual during a rebalance, and worth an alarm only if it lasts this long.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// What the pump leaves for the member.
@@ -59,8 +59,8 @@ struct Context {
     group: Arc<str>,
     commands: mpsc::Sender<Command>,
     outbox: Arc<Outbox>,
-    /// The last refusal by the group's coordinator, and since when they have come.
-    trouble: Arc<Mutex<Option<(Instant, String)>>>,
+    /// Why the last attempt to join failed, until there is an assignment.
+    refusal: Arc<Mutex<Option<Error>>>,
 }
 
 impl Member {
@@ -85,7 +85,7 @@ impl Member {
             group: (**group).into(),
             commands,
             outbox,
-            trouble: Arc::default(),
+            refusal: Arc::default(),
         })?;
         let outage = ledger.outage(&format!("group {group}"));
         Ok(Self { ledger, config, consumer, catalog: Arc::default(), outage })
@@ -93,28 +93,31 @@ impl Member {
 
     pub fn run(mut self) {
         let context = Context::clone(self.consumer.context());
-        let mut next_commit = Instant::now();
+        let (mut next_commit, mut last_well) = (Instant::now(), Instant::now());
+        let mut committed = Ok(());
         while !context.outbox.stopped.load(SeqCst) {
-            if let Err(error) = self.follow_catalog().and_then(|()| self.poll()) {
-                context.note(error.0);
-            }
+            let polled = self.follow_catalog().and(self.poll());
             if Instant::now() >= next_commit {
-                context.commit_cursors(&self.consumer);
+                committed = context.commit_cursors(&self.consumer);
                 next_commit = Instant::now() + COMMIT_PAUSE;
             }
-            match &*context.trouble.lock() {
-                Some((since, message)) if since.elapsed() > PATIENCE => self.outage.raise(message.clone()),
-                _ => self.outage.clear(),
+            match context.refusal.lock().clone().or(polled.and(committed.clone()).err()) {
+                Some(error) if last_well.elapsed() > PATIENCE => self.outage.raise(error.0),
+                Some(_) => {}
+                None => {
+                    self.outage.clear();
+                    last_well = Instant::now();
+                }
             }
         }
-        context.commit_cursors(&self.consumer);
+        context.commit_last_cursors(&self.consumer);
     }
 
     fn poll(&mut self) -> Result<()> {
         if let Some(Err(KafkaError::MessageConsumptionFatal(_))) = self.consumer.poll(POLL) {
             let context = Context::clone(self.consumer.context());
             let reason = self.consumer.client().fatal_error().map(|(_, reason)| reason).unwrap_or_default();
-            context.note(reason);
+            *context.refusal.lock() = Some(Error(reason));
             let seats = self.catalog.tracks().map(|track| (track.topic.to_string(), track.number));
             let _ = context.commands.send(Command::Lose(seats.collect()));
             std::thread::sleep(PATIENCE);
@@ -143,13 +146,10 @@ impl Member {
 }
 
 impl Context {
-    fn commit_cursors(&self, consumer: &BaseConsumer<Self>) {
+    fn commit_cursors(&self, consumer: &BaseConsumer<Self>) -> Result<()> {
         let cursors: Vec<_> = self.outbox.cursors.lock().values().cloned().collect();
         for cursors in cursors.chunks(LIST_LENGTH) {
-            if let Err(error) = commit(consumer, cursors) {
-                return self.note(error.0);
-            }
-            *self.trouble.lock() = None;
+            commit(consumer, cursors)?;
             let mut waiting = self.outbox.cursors.lock();
             for (track, cursor) in cursors {
                 if waiting.get(&track.partition).is_some_and(|(_, latest)| latest == cursor) {
@@ -157,10 +157,13 @@ impl Context {
                 }
             }
         }
+        Ok(())
     }
 
-    fn note(&self, message: String) {
-        self.trouble.lock().get_or_insert_with(|| (Instant::now(), String::new())).1 = message;
+    fn commit_last_cursors(&self, consumer: &BaseConsumer<Self>) {
+        if let Err(error) = self.commit_cursors(consumer) {
+            tracing::warn!(group = &*self.group, "the group's offsets stay behind what is finished: {error}");
+        }
     }
 
     fn give_up(&self, consumer: &BaseConsumer<Self>, seats: Vec<Seat>) {
@@ -174,7 +177,7 @@ impl Context {
             let _ = self.commands.send(Command::Revoke(seats, released));
             // The pump bounds this wait.
             let _ = release.recv();
-            self.commit_cursors(consumer);
+            self.commit_last_cursors(consumer);
         }
         // A late commit could set the next owner's offsets back.
         let is_given_up = |track: &Track| {
@@ -195,7 +198,7 @@ impl ClientContext for Context {
         // The survey reports a cluster that is down. These are faults that only a member meets.
         let lasting = [GroupAuthorizationFailed, InconsistentGroupProtocol, InvalidSessionTimeout, GroupMaxSizeReached];
         if error.rdkafka_error_code().is_some_and(|code| lasting.contains(&code)) {
-            self.note(format!("cannot join the consumer group: {reason}"));
+            *self.refusal.lock() = Some(Error(format!("cannot join the consumer group: {reason}")));
         }
         tracing::debug!(%error, reason, "from Kafka's consumer group");
     }
@@ -207,7 +210,7 @@ impl ConsumerContext for Context {
         // librdkafka keeps the group's assignment apart from what it fetches, which here is nothing.
         let nothing = TopicPartitionList::new();
         let answered = if change == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
-            *self.trouble.lock() = None;
+            *self.refusal.lock() = None;
             if !seats.is_empty() {
                 tracing::info!(group = &*self.group, "{} partitions assigned", seats.len());
             }

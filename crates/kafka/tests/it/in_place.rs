@@ -1,6 +1,6 @@
 //! Reading other people's topics.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, fs, os::unix::fs::FileExt, time::Duration};
 
 use anyhow::Result;
 use ropeway_core::{
@@ -210,6 +210,32 @@ fn a_cursor_beyond_the_end_is_reported_and_comes_back() -> Result<()> {
     follower.until_read(2)?;
     assert_eq!(follower.numbers(), [10, 11]);
     Ok(())
+}
+
+#[test]
+#[ignore = "needs Kafka: run cargo xtask test"]
+fn a_damaged_batch_holds_its_partition_and_is_never_skipped() -> Result<()> {
+    let site = Site::new()?;
+    let topic = site.topic("damaged", 2)?;
+    let writer = site.client.writer(&[("linger.ms", "200")])?;
+    for (partition, numbers) in [(0, 0..10), (0, 10..20), (0, 20..30), (1, 30..40)] {
+        writer.write(&topic, numbered(partition, numbers))?;
+    }
+    let path = site.kafka.data_dir().join(format!("{topic}-0/00000000000000000000.log"));
+    let at = fs::read(&path)?.windows(5).position(|bytes| bytes == b"key10").unwrap() as u64;
+    let segment = fs::File::options().write(true).open(path)?;
+    segment.write_all_at(b"K", at)?;
+
+    let opened = Opened::new(site.reading(Start::Earliest))?;
+    let mut follower = opened.follow(HashMap::new())?;
+    follower.until("an alarm", |it| it.records().count() >= 20 && !opened.monitor.alarms().is_empty())?;
+    opened.wait_alarm(AlarmKind::LogUnavailable, &format!("cannot read {topic}-0 at offset 10"))?;
+    assert_eq!(follower.numbers(), Vec::from_iter((0..10).chain(30..40)));
+
+    segment.write_all_at(b"k", at)?;
+    follower.until_read(40)?;
+    assert_eq!(follower.numbers(), Vec::from_iter(0..40));
+    wait_until("no alarm", || Ok(opened.monitor.alarms().is_empty().then_some(())))
 }
 
 /// Scenarios 21 and 22.

@@ -127,6 +127,11 @@ impl Kafka {
         self.dir.path().join("key.pem")
     }
 
+    /// Holds a folder `TOPIC-PARTITION` for each partition.
+    pub fn data_dir(&self) -> PathBuf {
+        self.dir.path().join("data")
+    }
+
     pub fn process_id(&self) -> Option<u32> {
         self.process.as_ref().map(Process::id)
     }
@@ -201,7 +206,7 @@ impl Kafka {
              log.index.size.max.bytes=1048576
              {security}
              {more}",
-            data = self.dir.path().join("data").display(),
+            data = self.data_dir().display(),
             more = self.options.properties.join("\n"),
         );
         fs::write(self.properties_file(), properties)?;
