@@ -16,7 +16,7 @@ use crate::{coordinator::Coordinator, outage::Outage, periods::Periods, workers:
 /// Each budget holds this many full slices if memory allows: enough to read, decode and write at once.
 const SLICES_IN_BUDGET: usize = 12;
 /// With less memory, slices shrink so that a budget still holds this many.
-const MIN_SLICES_IN_BUDGET: usize = 6;
+const MIN_SLICES_IN_BUDGET: usize = 4;
 /// An uncommitted batch is undone at the next start, so a store that does not answer need not be waited for.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
