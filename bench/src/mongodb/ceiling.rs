@@ -62,12 +62,16 @@ impl Documents {
         let batches = self.batches(if shape == Shape::Usual { 1 } else { RUN });
         let mongo = Mongo::standalone_in(&setup.dir, Settings::DEFAULT.cache_gb)?;
         let mut client = mongo.client(DATABASE)?;
-        client.run(if shape == Shape::TimeseriesRuns {
+        let index = |order: i32| doc! { "name": "device", "key": { "device": 1, "time": order } };
+        if shape == Shape::TimeseriesRuns {
+            // As ropeway sets it up, which is faster than with the default index.
             let timeseries = doc! { "timeField": "time", "metaField": "device", "granularity": "minutes" };
-            doc! { "create": STREAM, "timeseries": timeseries }
+            client.run(doc! { "create": STREAM, "timeseries": timeseries })?;
+            client.run(doc! { "dropIndexes": STREAM, "index": "*" })?;
+            client.run(doc! { "createIndexes": STREAM, "indexes": [index(-1)] })?;
         } else {
-            doc! { "createIndexes": STREAM, "indexes": [{ "name": "device", "key": { "device": 1, "time": 1 } }] }
-        })?;
+            client.run(doc! { "createIndexes": STREAM, "indexes": [index(1)] })?;
+        }
 
         let (queue, address) = (Mutex::new(batches.iter()), mongo.servers[0].address);
         let next = || queue.lock().expect("no writer panics").next();

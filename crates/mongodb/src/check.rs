@@ -14,7 +14,7 @@ use crate::{
 const TIMESERIES_WIRE_VERSION: i32 = 21;
 
 /// All of these are in the `readWrite` role.
-const NEEDED_ACTIONS: [&str; 9] = [
+const NEEDED_ACTIONS: [&str; 10] = [
     "find",
     "insert",
     "update",
@@ -22,6 +22,7 @@ const NEEDED_ACTIONS: [&str; 9] = [
     "createCollection",
     "dropCollection",
     "createIndex",
+    "dropIndex",
     "listCollections",
     "listIndexes",
 ];

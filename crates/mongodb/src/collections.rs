@@ -60,19 +60,22 @@ pub async fn is_empty(connection: &Connection, name: &str, filter: Document) -> 
 
 /// Safe to repeat, and for several instances at once.
 pub async fn create(connection: &Connection, name: &str, layout: Layout, sharded: bool) -> Result<()> {
-    let command = match layout {
+    let index = |time_order: i32| {
+        doc! { "createIndexes": name, "indexes": [{ "name": DEVICE_INDEX, "key": { "device": 1, "time": time_order } }] }
+    };
+    if layout == Layout::Timeseries {
         // A bucket spans up to a day and starts on the hour. With `seconds` a device that reports every 15 minutes
         // gets four readings to a bucket; with `hours` a query unpacks a whole day of a device that reports at 1 Hz.
-        Layout::Timeseries => doc! {
-            "create": name,
-            "timeseries": { "timeField": "time", "metaField": "device", "granularity": "minutes" },
-        },
-        Layout::Documents => doc! {
-            "createIndexes": name,
-            "indexes": [{ "name": DEVICE_INDEX, "key": { "device": 1, "time": 1 } }],
-        },
-    };
-    connection.write(command).await.tolerate(code::NAMESPACE_EXISTS)?;
+        let timeseries = doc! { "timeField": "time", "metaField": "device", "granularity": "minutes" };
+        connection.write(doc! { "create": name, "timeseries": timeseries }).await.tolerate(code::NAMESPACE_EXISTS)?;
+        // Given its default index, the server searches for a bucket to reopen whenever a device has none open, which
+        // costs as much as inserting fifty readings. A descending one serves queries as well, and is not used for that.
+        connection.write(index(-1)).await?;
+        let drop_default = doc! { "dropIndexes": name, "index": { "device": 1, "time": 1 } };
+        connection.write(drop_default).await.tolerate(code::INDEX_NOT_FOUND)?;
+    } else {
+        connection.write(index(1)).await?;
+    }
     if sharded {
         // Hashing splits an empty collection over every shard at once, and keeps each device's run on one.
         let database = connection.database_name();

@@ -11,6 +11,7 @@ pub mod code {
     pub const UNAUTHORIZED: i32 = 13;
     pub const OVERFLOW: i32 = 15;
     pub const NAMESPACE_NOT_FOUND: i32 = 26;
+    pub const INDEX_NOT_FOUND: i32 = 27;
     pub const NAMESPACE_EXISTS: i32 = 48;
     pub const DOCUMENT_VALIDATION_FAILURE: i32 = 121;
     pub const NOT_SUPPORTED_ON_VIEW: i32 = 166;

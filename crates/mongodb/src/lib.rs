@@ -95,7 +95,7 @@ impl MongoStore {
 #[async_trait]
 impl Store for MongoStore {
     fn profile(&self) -> Profile {
-        Profile { slice_bytes: 16 << 20, lanes: 2, shared: true }
+        Profile { slice_bytes: 24 << 20, lanes: 2, shared: true }
     }
 
     async fn checkpoints(&self, partitions: &[Partition]) -> Result<Vec<Checkpoint>, StoreError> {

@@ -17,6 +17,7 @@ use crate::{
     collections,
     connection::Connection,
     error::Result,
+    format,
     views::Views,
 };
 
@@ -173,7 +174,11 @@ impl Periods {
                     tracing::warn!(name, "a collection that ropeway did not create has a period's name; skipping it");
                     ordinal += 1;
                 }
-                None => catalog::insert(connection, &self.new_entry(name, need, ordinal)).await?,
+                None => {
+                    // Fails if the database was dropped: a catalog created now would pass for someone else's.
+                    format::take_slots(connection, 0).await?;
+                    catalog::insert(connection, &self.new_entry(name, need, ordinal)).await?;
+                }
                 Some(entry) if !self.is_candidate(&entry, need) => ordinal += 1,
                 Some(entry) if entry.state == State::Creating => self.finish_creating(&entry).await?,
                 Some(entry) if collections::is_ours(connection, &entry).await? => {
