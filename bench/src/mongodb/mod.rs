@@ -80,10 +80,6 @@ pub fn run(setup: &Setup, options: &Options) -> Result<()> {
         Ok(drained.per_second())
     };
 
-    if std::env::var("K_CEIL").is_ok() {
-        ceiling("ts", Shape::TimeseriesRuns)?;
-        return Ok(());
-    }
     let usual = ceiling("Ceiling: ordinary collection, arrival order (the usual layout)", Shape::Usual)?;
     if is_chosen(Case::Timeseries) || is_chosen(Case::Devices) {
         let ours = drain("ropeway, `timeseries`", standard)?;
