@@ -17,8 +17,8 @@ pub enum Attribute<'a> {
         name: &'a [u8],
         value: Option<&'a [u8]>,
     },
-    /// The Kafka partition that a mirrored record came from.
-    Partition(u32),
+    /// The epoch of the Kafka leader that wrote the record, if above 0. An offset is used again only in a later one.
+    LeaderEpoch(u32),
     Origin(Origin<'a>),
     /// The stream that takes this message, whatever its topic.
     Stream(&'a str),
@@ -39,7 +39,7 @@ impl<'a> Attribute<'a> {
             Self::Key(key) => put(1, &[key]),
             Self::Header { name, value: Some(value) } => put(2, &[&(name.len() as u32).to_le_bytes(), name, value]),
             Self::Header { name, value: None } => put(3, &[name]),
-            Self::Partition(number) => put(4, &[&number.to_le_bytes()]),
+            Self::LeaderEpoch(epoch) => put(4, &[&epoch.to_le_bytes()]),
             Self::Origin(origin) => put(5, &[&origin.sequence.to_le_bytes(), origin.producer.as_bytes()]),
             Self::Stream(name) => put(6, &[name.as_bytes()]),
             Self::Client(id) => put(7, &[id.as_bytes()]),
@@ -57,7 +57,7 @@ impl<'a> Attribute<'a> {
                 Self::Header { name, value: Some(value) }
             }
             3 => Self::Header { name: value, value: None },
-            4 => Self::Partition(u32::from_le_bytes(value.try_into().ok()?)),
+            4 => Self::LeaderEpoch(u32::from_le_bytes(value.try_into().ok()?)),
             5 => {
                 let (sequence, producer) = value.split_first_chunk()?;
                 Self::Origin(Origin {
@@ -82,6 +82,11 @@ impl<'a> Attributes<'a> {
     #[inline]
     pub fn key(mut self) -> Option<&'a [u8]> {
         self.find_map(|attribute| if let Attribute::Key(key) = attribute { Some(key) } else { None })
+    }
+
+    pub fn leader_epoch(mut self) -> u32 {
+        self.find_map(|attribute| if let Attribute::LeaderEpoch(epoch) = attribute { Some(epoch) } else { None })
+            .unwrap_or(0)
     }
 
     #[inline]

@@ -231,7 +231,7 @@ mod tests {
             Attribute::Header { name: b"unit", value: Some(b"m/s") },
             Attribute::Header { name: b"empty", value: Some(b"") },
             Attribute::Header { name: b"null", value: None },
-            Attribute::Partition(9),
+            Attribute::LeaderEpoch(9),
             Attribute::Origin(Origin { producer: "edge", sequence: u64::MAX }),
             Attribute::Stream("gondolas"),
             Attribute::Client("plc"),

@@ -181,6 +181,10 @@ impl<'a> Fetched<'a> {
         self.0.offset.max(0) as u64
     }
 
+    pub fn leader_epoch(&self) -> u32 {
+        unsafe { c::rd_kafka_message_leader_epoch(self.0) }.max(0) as u32
+    }
+
     pub fn error(&self) -> Option<RDKafkaErrorCode> {
         (self.0.err != NO_ERROR).then(|| self.0.err.into())
     }

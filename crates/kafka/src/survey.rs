@@ -28,6 +28,8 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(500);
 /// A backlog estimated to be older than this is dated by fetching its first record, in a few partitions at a time.
 const DATING_AGE: Duration = Duration::from_secs(5);
 const DATING_PAUSE: Duration = Duration::from_secs(2);
+/// A new topic or leader takes a moment to answer.
+const USUAL_SILENCE: Duration = Duration::from_secs(1);
 const DATED_AT_ONCE: usize = 16;
 
 pub fn spawn(ledger: &Arc<Ledger>, workers: &Workers) -> Result<()> {
@@ -37,7 +39,7 @@ pub fn spawn(ledger: &Arc<Ledger>, workers: &Workers) -> Result<()> {
         sampler: Sampler::default(),
         tracks: Vec::new(),
         seen_ends: Vec::new(),
-        was_silent: false,
+        silent_since: None,
         next_listing: now,
         next_dating: now,
     };
@@ -51,7 +53,7 @@ struct Survey {
     tracks: Vec<Arc<Track>>,
     /// What Kafka last gave as the end of each.
     seen_ends: Vec<Option<u64>>,
-    was_silent: bool,
+    silent_since: Option<Instant>,
     next_listing: Instant,
     next_dating: Instant,
 }
@@ -101,9 +103,8 @@ impl Survey {
             self.next_dating = Instant::now() + DATING_PAUSE;
         }
         self.ledger.set_known();
-        // Once is usual for a new topic or leader.
-        let was_silent = std::mem::replace(&mut self.was_silent, !silent.is_empty());
-        match silent.first().filter(|_| was_silent) {
+        self.silent_since = (!silent.is_empty()).then(|| self.silent_since.unwrap_or_else(Instant::now));
+        match silent.first().filter(|_| self.silent_since.is_some_and(|since| since.elapsed() > USUAL_SILENCE)) {
             Some(track) => Err(Error(format!("{} partitions do not answer, such as {}", silent.len(), track.label()))),
             None => Ok(()),
         }

@@ -129,6 +129,9 @@ pub fn decode<'a>(fetched: &Fetched<'a>, kafka_topic: &'a str, attributes: &'a m
             Attribute::Header { name, value }.encode(attributes);
         }
     }
+    if let epoch @ 1.. = fetched.leader_epoch() {
+        Attribute::LeaderEpoch(epoch).encode(attributes);
+    }
     let record = wrapped.unwrap_or_else(|| {
         key.into_iter().for_each(|key| Attribute::Key(key).encode(attributes));
         Record {

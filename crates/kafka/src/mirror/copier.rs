@@ -95,9 +95,15 @@ impl Copier {
         };
         let (mut copies, mut attributes, mut chain) = (Records::default(), Vec::new(), String::from(hop));
         let mut has_looped = false;
+        let (mut epoch, mut in_epoch) = (0, format!("{producer}/0"));
         for record in records {
             attributes.clear();
-            let mut origin = Origin { producer, sequence: record.offset.0 };
+            // A partition that is cut back uses offsets again, under a new leader. Those records are not repeats.
+            let written_in = record.attributes.leader_epoch();
+            if written_in != epoch {
+                (epoch, in_epoch) = (written_in, format!("{producer}/{written_in}"));
+            }
+            let mut origin = Origin { producer: &in_epoch, sequence: record.offset.0 };
             if let Some(earlier) = record.attributes.origin() {
                 if home.as_ref().is_some_and(|home| earlier.producer.contains(home)) {
                     has_looped = true;
@@ -106,7 +112,9 @@ impl Copier {
                 chain.replace_range(hop.len().., earlier.producer);
                 origin = Origin { producer: &chain, sequence: earlier.sequence };
             }
-            let kept = record.attributes.filter(|attribute| !matches!(attribute, Attribute::Origin(_)));
+            let kept = record
+                .attributes
+                .filter(|attribute| !matches!(attribute, Attribute::Origin(_) | Attribute::LeaderEpoch(_)));
             kept.for_each(|attribute| attribute.encode(&mut attributes));
             Attribute::Origin(origin).encode(&mut attributes);
             let topic = if record.protocol == Protocol::Kafka { route.topic.as_bytes() } else { record.topic };

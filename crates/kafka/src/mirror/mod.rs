@@ -132,13 +132,8 @@ impl Mirror {
             Event::Revoked { partitions, released } => self.leave(&partitions, Some(Arc::new(released))),
             Event::Lost(partitions) => self.leave(&partitions, None),
             Event::Gap(gap) => {
-                let subject = format!("source {}: {} at {}", self.copier.name, gap.partition, gap.offsets.start);
-                let mut message = gap.description;
-                // The partition was cut back, so origins repeat.
-                if gap.offsets.is_empty() {
-                    message += "; later records with those offsets are copied, but the store drops them as repeats";
-                }
-                self.copier.source.scope.monitor.raise(AlarmKind::DataLost, &subject, message);
+                let subject = format!("source {}: {}", self.copier.name, gap.partition);
+                self.copier.source.scope.monitor.raise(AlarmKind::DataLost, &subject, gap.description);
                 let (records, credit) = Default::default();
                 self.on_slice(Slice {
                     partition: gap.partition,
