@@ -4,11 +4,15 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::flow::{Gate, Meter};
+
 /// A budget of bytes. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Credits {
     free: Arc<Semaphore>,
     capacity: u32,
+    meter: Meter,
+    gate: Option<Arc<Gate>>,
 }
 
 /// Bytes taken from a [`Credits`], returned on drop. The default holds none.
@@ -18,18 +22,39 @@ pub struct Credit(Option<OwnedSemaphorePermit>);
 impl Credits {
     pub fn new(bytes: usize) -> Self {
         let capacity = u32::try_from(bytes).unwrap_or(u32::MAX).max(1);
-        Self { free: Arc::new(Semaphore::new(capacity as usize)), capacity }
+        Self { free: Arc::new(Semaphore::new(capacity as usize)), capacity, meter: Meter::default(), gate: None }
+    }
+
+    /// The same budget, granting nothing through this handle while `gate` is closed.
+    pub fn behind(&self, gate: Arc<Gate>) -> Self {
+        Self { gate: Some(gate), ..self.clone() }
+    }
+
+    /// Times the waits in [`Credits::acquire`]. A refused [`Credits::try_acquire`] is a wait of no length.
+    pub fn meter(&self) -> &Meter {
+        &self.meter
     }
 
     /// A request above the capacity takes the whole budget, so that one large message passes alone.
     pub async fn acquire(&self, bytes: usize) -> Credit {
+        if let Some(credit) = self.take(bytes) {
+            return credit;
+        }
+        let _waiting = self.meter.wait();
+        if let Some(gate) = &self.gate {
+            gate.pass().await;
+        }
         let permit = self.free.clone().acquire_many_owned(self.clamp(bytes)).await;
         Credit(Some(permit.expect("credits are never closed")))
     }
 
     /// Never overtakes a waiter.
     pub fn try_acquire(&self, bytes: usize) -> Option<Credit> {
-        self.free.clone().try_acquire_many_owned(self.clamp(bytes)).ok().map(|permit| Credit(Some(permit)))
+        let credit = self.take(bytes);
+        if credit.is_none() {
+            drop(self.meter.wait());
+        }
+        credit
     }
 
     pub fn capacity(&self) -> usize {
@@ -38,6 +63,13 @@ impl Credits {
 
     pub fn available(&self) -> usize {
         self.free.available_permits()
+    }
+
+    fn take(&self, bytes: usize) -> Option<Credit> {
+        if self.gate.as_ref().is_some_and(|gate| gate.is_closed()) {
+            return None;
+        }
+        self.free.clone().try_acquire_many_owned(self.clamp(bytes)).ok().map(|permit| Credit(Some(permit)))
     }
 
     fn clamp(&self, bytes: usize) -> u32 {

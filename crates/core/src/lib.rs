@@ -10,6 +10,7 @@ mod reading;
 mod record;
 mod time;
 
+pub mod flow;
 pub mod log;
 pub mod status;
 pub mod store;

@@ -9,7 +9,7 @@
 
 use std::{pin::Pin, sync::Arc};
 
-use ropeway_core::{Credit, Credits};
+use ropeway_core::{Credit, Credits, flow::Gate};
 
 /// What any connection may read, and keep of an unfinished packet, without credit.
 pub(crate) const FREE_BYTES: usize = 2 * 1024;
@@ -21,31 +21,47 @@ pub(crate) const READ_CHARGE: usize = 3;
 
 const MAX_CONNECTION_BYTES: usize = 4 * 1024 * 1024;
 
+/// What a connection may have waiting for the log however long the queue is.
+const MIN_CONNECTION_BYTES: usize = 64 * 1024;
+
 #[derive(Debug)]
 pub(crate) struct Budgets {
     pub reads: Credits,
     packets: Credits,
     /// Each waiter for `packets` holds a clone.
     packet_waiters: Arc<()>,
+    /// Grants nothing during an alarm.
     pub appends: Credits,
+    /// The same budget, for what must not wait for an alarm: wills, and whatever a subscriber needs.
+    pub ungated: Credits,
     pub read_bytes: usize,
     /// A connection with this much waiting for the log is not read.
-    pub connection_bytes: usize,
+    connection_bytes: usize,
+    queue_bytes: usize,
 }
 
 impl Budgets {
     /// The buffers get half as much again as `appends`. Keeping their share out of `appends` would block for ever
     /// another source that asks for most of it.
-    pub fn new(appends: Credits) -> Self {
+    pub fn new(appends: Credits, gate: Arc<Gate>, queue_bytes: usize) -> Self {
         let bytes = appends.capacity();
         Self {
             reads: Credits::new(bytes / 4),
             packets: Credits::new(bytes / 4),
             packet_waiters: Arc::new(()),
-            appends,
+            appends: appends.behind(gate),
+            ungated: appends,
+            queue_bytes,
             read_bytes: (bytes / 32).clamp(FREE_BYTES, MAX_READ_BYTES),
             connection_bytes: (bytes / 8).clamp(1, MAX_CONNECTION_BYTES),
         }
+    }
+
+    /// Whether a connection with `flight_bytes` waiting for the log must wait for some of it. A quiet client's message
+    /// joins the back of the log's queue, so those that fill the queue are stopped while it is still short.
+    pub fn has_had_its_share(&self, flight_bytes: usize) -> bool {
+        let queued = || self.appends.capacity() - self.appends.available();
+        flight_bytes >= self.connection_bytes || flight_bytes >= MIN_CONNECTION_BYTES && queued() >= self.queue_bytes
     }
 
     pub fn queue_for_packet(&self, bytes: usize) -> Turn {

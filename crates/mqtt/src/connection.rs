@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use ropeway_core::{Credits, Time, log::Intake};
+use ropeway_core::{Credits, Time, flow::ConnectionMeter, log::Intake, status::Monitor};
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     sync::oneshot,
@@ -19,18 +19,20 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    access::Policy,
     budget::Budgets,
     ending::Ending,
     frame::{self, Frame, SizeLimit},
     handshake::{self, Connect, Will},
     inbox::{self, Inbox},
+    listener::Open,
     outbox::{self, Outbox},
     protocol::{Batch, Protocol},
     session::{Sessions, Takeover},
 };
 
 /// The wait for CONNECT, and then for an earlier connection with the same client id.
-const CONNECT_TIME: Duration = Duration::from_secs(10);
+pub(crate) const CONNECT_TIME: Duration = Duration::from_secs(10);
 
 /// A connection that is taken over is first read dry, since what it sent came before its successor's messages. It has
 /// this long to show more, and no more bytes than a kernel could have been holding.
@@ -53,12 +55,14 @@ pub(crate) struct Shared {
     pub limit: SizeLimit,
     pub sessions: Sessions,
     pub delayed_wills: Credits,
+    pub policy: Policy,
+    pub monitor: Arc<Monitor>,
 }
 
 /// `open` is dropped with the stream; the call may go on for a delayed will.
 pub(crate) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     stream: S,
-    open: impl Sized,
+    mut open: Open,
     peer: SocketAddr,
     shared: &Shared,
     shutdown: &CancellationToken,
@@ -69,7 +73,15 @@ pub(crate) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         Some(Err(ending)) => return connection.close(peer, "", &ending).await,
         None => return,
     };
-    let mut claim = shared.sessions.claim(&connect.client_id, connect.clean_start);
+    let access = match Box::pin(open.admit(&shared.policy, &mut connect)).await {
+        Ok(access) => access,
+        Err(ending) => {
+            handshake::refuse(connect.version, &ending, &mut connection.outbox.unsent);
+            let client = &connect.client_id[..connect.client_id.floor_char_boundary(200)];
+            return connection.close(peer, client, &ending).await;
+        }
+    };
+    let mut claim = shared.sessions.claim(&access.session_key(&connect.client_id), connect.clean_start);
     let Ok(mut session) = timeout(CONNECT_TIME, claim.session()).await else {
         handshake::refuse(connect.version, &Ending::Busy, &mut connection.outbox.unsent);
         return connection.close(peer, &connect.client_id, &Ending::Busy).await;
@@ -80,13 +92,17 @@ pub(crate) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     let mut protocol = Protocol {
         version: connect.version,
         limit: shared.limit,
+        access,
+        has_been_refused: false,
         aliases: Default::default(),
         unreleased: if session_present { unreleased } else { Default::default() },
         session_expiry: connect.session_expiry,
         will: connect.will.take(),
     };
 
-    let (ending, takeover) = connection.converse(&mut protocol, connect.patience, &mut claim.takeover, shutdown).await;
+    let meter = shared.monitor.meters.add_connection(&connect.client_id);
+    let (ending, takeover) =
+        connection.converse(&mut protocol, meter, connect.patience, &mut claim.takeover, shutdown).await;
     connection.finish(&mut protocol).await;
     protocol.farewell(&ending, &mut connection.outbox.unsent);
 
@@ -124,7 +140,7 @@ async fn publish_when_due(
     {
         return;
     }
-    drop(outbox::append(will.records(Time::now()), &shared.budgets.appends, &*shared.intake).await);
+    drop(outbox::append(will.records(Time::now()), &shared.budgets.ungated, &*shared.intake).await);
 }
 
 struct Connection<'a, S> {
@@ -166,6 +182,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
     async fn converse(
         &mut self,
         protocol: &mut Protocol,
+        mut meter: ConnectionMeter,
         patience: Option<Duration>,
         successor: &mut oneshot::Receiver<Takeover>,
         shutdown: &CancellationToken,
@@ -196,6 +213,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
                     return Poll::Ready(Ending::TakenOver);
                 }
             }
+            meter.set_waiting(matches!(idle, Idle::Paused));
             if mem::replace(&mut was_paused, matches!(idle, Idle::Paused)) {
                 self.inbox.heard = Instant::now();
             }
@@ -232,7 +250,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
                 return Ok(Idle::Paused);
             }
             inbox.settle();
-            if outbox.flight_bytes() >= budgets.connection_bytes {
+            if budgets.has_had_its_share(outbox.flight_bytes()) {
                 return Ok(Idle::Paused);
             }
             if outbox.is_clogged() {

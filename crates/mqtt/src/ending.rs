@@ -41,6 +41,23 @@ pub(crate) enum Ending {
     #[error("enhanced authentication is not supported")]
     AuthMethod,
 
+    #[error("its topic has more than {0} levels")]
+    TooDeep(usize),
+    #[error("its client id is longer than {0} bytes")]
+    LongClientId(usize),
+    #[error("it gave no user name or certificate; create one with `ropeway passwd`, or set [mqtt] allow_anonymous")]
+    Anonymous,
+    #[error("its user name is not in the users file")]
+    UnknownUser,
+    #[error("wrong password or token for user {0:?}")]
+    WrongPassword(String),
+    #[error("too many passwords are waiting to be checked; give devices tokens")]
+    PasswordQueue,
+    #[error("no rule under [[mqtt.rules]] lets it publish to {0:?}")]
+    Forbidden(String),
+    #[error("{0} connections are open; raise [mqtt] max_connections and the limit on open files (ulimit -n)")]
+    Crowded(u64),
+
     #[error("no CONNECT within {0:?}")]
     NoConnect(Duration),
     #[error("nothing heard for {0:?}, one and a half times its keep-alive")]
@@ -54,6 +71,11 @@ pub(crate) enum Ending {
 }
 
 impl Ending {
+    #[cold]
+    pub fn forbidden(topic: &[u8]) -> Self {
+        Self::Forbidden(String::from_utf8_lossy(&topic[..topic.len().min(200)]).into_owned())
+    }
+
     /// Whether the operator should hear of it.
     pub fn is_fault(&self) -> bool {
         !matches!(self, Self::Disconnected | Self::Closed | Self::Io(_) | Self::ShuttingDown)
@@ -68,13 +90,16 @@ impl Ending {
             Self::ShuttingDown => Code::ServerShuttingDown,
             Self::Malformed(_) | Self::Undecodable(_) => Code::MalformedPacket,
             Self::Violation(_) | Self::Version | Self::ClientId => Code::ProtocolError,
-            Self::Topic(_) => Code::TopicNameInvalid,
+            Self::LongClientId(_) => Code::ProtocolError,
+            Self::Anonymous | Self::UnknownUser | Self::WrongPassword(_) | Self::Forbidden(_) => Code::NotAuthorized,
+            Self::Crowded(_) => Code::QuotaExceeded,
+            Self::Topic(_) | Self::TooDeep(_) => Code::TopicNameInvalid,
             Self::Alias(_) => Code::TopicAliasInvalid,
             Self::AliasQuota(_) | Self::Stalled { .. } => Code::QuotaExceeded,
             Self::TooLarge { .. } | Self::ControlTooLarge { .. } => Code::PacketTooLarge,
             Self::AuthMethod => Code::BadAuthenticationMethod,
             Self::KeepAlive(_) => Code::KeepAliveTimeout,
-            Self::Busy => Code::ServerBusy,
+            Self::Busy | Self::PasswordQueue => Code::ServerBusy,
             Self::Log(_) => Code::UnspecifiedError,
         })
     }

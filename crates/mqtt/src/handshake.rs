@@ -17,6 +17,7 @@ use ropeway_core::{Record, Records, Time};
 use tokio_util::codec::Decoder;
 
 use crate::{
+    access::Credentials,
     ending::Ending,
     frame::{self, Frame, SizeLimit},
     publish::{MAX_ALIASES, Publish},
@@ -33,6 +34,7 @@ pub(crate) struct Connect {
     /// How long the session outlives the connection.
     pub session_expiry: Duration,
     pub will: Option<Will>,
+    pub credentials: Credentials,
 }
 
 #[derive(Debug)]
@@ -71,6 +73,10 @@ impl Connect {
             patience: (connect.keep_alive > 0).then(|| Duration::from_millis(u64::from(connect.keep_alive) * 1500)),
             session_expiry: Duration::from_secs(connect.session_expiry_interval_secs.into()),
             will: connect.last_will.map(Will::new).transpose()?,
+            credentials: Credentials {
+                user: connect.username.map(|name| name.to_string()),
+                password: connect.password,
+            },
         })
     }
 
@@ -99,10 +105,15 @@ pub(crate) fn refuse(version: ProtocolVersion, ending: &Ending, output: &mut Vec
     use {v3::ConnectAckReason as Old, v5::ConnectAckReason as New};
     let (old, new) = match ending {
         Ending::Version => (Some(Old::UnacceptableProtocolVersion), New::UnsupportedProtocolVersion),
-        Ending::ClientId => (Some(Old::IdentifierRejected), New::ClientIdentifierNotValid),
-        Ending::Busy => (Some(Old::ServiceUnavailable), New::ServerBusy),
+        Ending::ClientId | Ending::LongClientId(_) => (Some(Old::IdentifierRejected), New::ClientIdentifierNotValid),
+        Ending::UnknownUser | Ending::WrongPassword(_) => {
+            (Some(Old::BadUserNameOrPassword), New::BadUserNameOrPassword)
+        }
+        Ending::Anonymous | Ending::Forbidden(_) => (Some(Old::NotAuthorized), New::NotAuthorized),
+        Ending::Crowded(_) => (Some(Old::ServiceUnavailable), New::QuotaExceeded),
+        Ending::Busy | Ending::PasswordQueue => (Some(Old::ServiceUnavailable), New::ServerBusy),
         Ending::AuthMethod => (None, New::BadAuthenticationMethod),
-        Ending::Topic(_) => (None, New::TopicNameInvalid),
+        Ending::Topic(_) | Ending::TooDeep(_) => (None, New::TopicNameInvalid),
         _ => (None, New::MalformedPacket),
     };
     match (version, old) {
@@ -177,6 +188,8 @@ fn upgrade(connect: v3::Connect) -> v5::Connect {
         keep_alive: connect.keep_alive,
         session_expiry_interval_secs: if connect.clean_session { 0 } else { u32::MAX },
         client_id: connect.client_id,
+        username: connect.username,
+        password: connect.password,
         last_will: connect.last_will.map(|will| v5::LastWill {
             qos: will.qos,
             retain: will.retain,

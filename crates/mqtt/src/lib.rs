@@ -3,6 +3,7 @@
 //! `frame`, `publish`, `handshake` and `protocol` decide what bytes mean and touch no socket. `inbox`, `outbox` and
 //! `connection` move the bytes, within the limits of `budget`.
 
+mod access;
 mod budget;
 mod connection;
 mod ending;
@@ -14,8 +15,13 @@ mod outbox;
 mod protocol;
 mod publish;
 mod session;
+mod tls;
+mod users;
 
 pub mod load;
 pub mod publisher;
 
+pub use access::{Policy, Rule, RuleFilter};
 pub use listener::{Listener, ListenerOptions};
+pub use tls::{Tls, TlsError};
+pub use users::{UserList, Users};

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use ropeway_core::{Credits, log::Intake, status::Monitor};
+use ropeway_core::{Credits, flow::Side, log::Intake, status::Monitor};
 use rustix::process::{Resource, getrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
@@ -17,10 +17,14 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    access::{Access, Policy},
     budget::Budgets,
-    connection::{self, Shared},
+    connection::{self, CONNECT_TIME, Shared},
+    ending::Ending,
     frame::SizeLimit,
+    handshake::Connect,
     session::Sessions,
+    tls::Tls,
 };
 
 /// A whole site reconnects at once after an outage. The kernel lowers this to its own maximum.
@@ -33,19 +37,43 @@ const SHUTDOWN_TIME: Duration = Duration::from_secs(5);
 /// Beyond this, a will is published without its delay.
 const DELAYED_WILL_BYTES: usize = 64 * 1024 * 1024;
 
-#[derive(Clone, Copy, Debug)]
+/// At most this many of the descriptors for connections are kept for telling clients that there is no room.
+const REFUSAL_DESCRIPTORS: u64 = 256;
+
+#[derive(Clone, Debug)]
 pub struct ListenerOptions {
     pub address: SocketAddr,
     /// The largest payload. Its packet may be 1 KiB larger, for the topic and properties.
     pub max_packet_bytes: usize,
+    pub max_connections: u64,
+    /// With this much waiting for the log, only connections that have little waiting are read.
+    pub queue_bytes: usize,
+    pub policy: Policy,
+}
+
+impl Default for ListenerOptions {
+    /// A free port on loopback, open to all.
+    fn default() -> Self {
+        Self {
+            address: ([127, 0, 0, 1], 0).into(),
+            max_packet_bytes: 1 << 20,
+            max_connections: 100_000,
+            queue_bytes: usize::MAX,
+            policy: Policy::default(),
+        }
+    }
 }
 
 pub struct Listener {
     socket: TcpListener,
+    secure: Option<(TcpListener, Tls)>,
     address: SocketAddr,
     shared: Arc<Shared>,
     monitor: Arc<Monitor>,
+    /// Beyond this, clients are refused.
     max_connections: u64,
+    /// Beyond this, they are not even accepted.
+    max_sockets: u64,
 }
 
 impl Listener {
@@ -56,21 +84,28 @@ impl Listener {
         credits: Credits,
         monitor: Arc<Monitor>,
     ) -> io::Result<Self> {
-        let socket = if options.address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(options.address)?;
-        let socket = socket.listen(ACCEPT_BACKLOG)?;
+        let socket = listen(options.address)?;
+        monitor.meters.add_stage("mqtt", Side::Source, monitor.meters.any_connection.clone());
         let shared = Arc::new(Shared {
             intake,
-            budgets: Budgets::new(credits),
+            budgets: Budgets::new(credits, monitor.gate.clone(), options.queue_bytes),
             limit: SizeLimit { payload_bytes: options.max_packet_bytes },
             sessions: Sessions::default(),
             delayed_wills: Credits::new(DELAYED_WILL_BYTES),
+            policy: options.policy,
+            monitor: monitor.clone(),
         });
         // Clients pile up behind a full log, and the store needs descriptors of its own to empty it.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let max_connections = descriptors - (descriptors / 4).min(1024);
-        Ok(Self { address: socket.local_addr()?, socket, shared, monitor, max_connections })
+        let max_sockets = descriptors - (descriptors / 4).min(1024);
+        let max_connections = options.max_connections.min(max_sockets - (max_sockets / 32).min(REFUSAL_DESCRIPTORS));
+        let max_sockets = max_sockets.min(max_connections + REFUSAL_DESCRIPTORS);
+        Ok(Self { address: socket.local_addr()?, socket, secure: None, shared, monitor, max_connections, max_sockets })
+    }
+
+    /// Listens for TLS as well, and returns the address bound.
+    pub fn bind_tls(&mut self, address: SocketAddr, tls: Tls) -> io::Result<SocketAddr> {
+        self.secure.insert((listen(address)?, tls)).0.local_addr()
     }
 
     pub fn local_addr(&self) -> SocketAddr {
@@ -80,13 +115,20 @@ impl Listener {
     /// Serves until `shutdown`; then stops reading, sends the outstanding acknowledgements and closes.
     pub async fn run(self, shutdown: CancellationToken) {
         let mut connections = JoinSet::new();
-        while let Some((stream, peer)) = shutdown.run_until_cancelled(self.accept(&mut connections)).await {
+        while let Some(((stream, peer), tls)) = shutdown.run_until_cancelled(self.accept(&mut connections)).await {
             // Acknowledgements are small, and a publisher may be waiting for each.
             _ = stream.set_nodelay(true);
-            let (shared, open, shutdown) = (self.shared.clone(), Open::new(&self.monitor), shutdown.child_token());
-            connections.spawn(async move { connection::serve(stream, open, peer, &shared, &shutdown).await });
+            let open = Open::new(&self.monitor, self.max_connections);
+            let (shared, shutdown) = (self.shared.clone(), shutdown.child_token());
+            // Two kinds of task, so that a plain connection does not carry the room for TLS.
+            match tls.cloned() {
+                None => {
+                    connections.spawn(async move { connection::serve(stream, open, peer, &shared, &shutdown).await })
+                }
+                Some(tls) => connections.spawn(serve_tls(tls, stream, open, peer, shared, shutdown)),
+            };
         }
-        drop(self.socket);
+        drop((self.socket, self.secure));
         if timeout(SHUTDOWN_TIME, async { while connections.join_next().await.is_some() {} }).await.is_err() {
             tracing::warn!(
                 "closing {} MQTT connections whose last messages the log has not accepted",
@@ -97,23 +139,20 @@ impl Listener {
     }
 
     /// Reaps finished connections meanwhile. No error is final: descriptors and memory come back.
-    async fn accept(&self, connections: &mut JoinSet<()>) -> (TcpStream, SocketAddr) {
+    async fn accept(&self, connections: &mut JoinSet<()>) -> ((TcpStream, SocketAddr), Option<&Tls>) {
         let mut has_warned = false;
         loop {
-            let accepted = if self.monitor.counters.connections.load(Relaxed) < self.max_connections {
+            let accepted = if self.monitor.counters.connections.load(Relaxed) < self.max_sockets {
                 tokio::select! {
                     biased;
                     Some(ended) = connections.join_next() => {
                         resume_panic(ended);
                         continue;
                     }
-                    accepted = self.socket.accept() => accepted,
+                    accepted = self.accept_on_either_port() => accepted,
                 }
             } else {
-                let limit = self.max_connections;
-                Err(io::Error::other(format!(
-                    "{limit} are open, all that the limit on open files allows; raise it (ulimit -n)"
-                )))
+                Err(io::Error::other(Ending::Crowded(self.max_sockets).to_string()))
             };
             match accepted {
                 Ok(accepted) => return accepted,
@@ -127,6 +166,44 @@ impl Listener {
             }
         }
     }
+
+    async fn accept_on_either_port(&self) -> io::Result<((TcpStream, SocketAddr), Option<&Tls>)> {
+        let Some((secure, tls)) = &self.secure else { return Ok((self.socket.accept().await?, None)) };
+        tokio::select! {
+            accepted = self.socket.accept() => Ok((accepted?, None)),
+            accepted = secure.accept() => Ok((accepted?, Some(tls))),
+        }
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(ACCEPT_BACKLOG)
+}
+
+async fn serve_tls(
+    tls: Tls,
+    stream: TcpStream,
+    mut open: Open,
+    peer: SocketAddr,
+    shared: Arc<Shared>,
+    shutdown: CancellationToken,
+) {
+    let handshake = Box::pin(async { timeout(CONNECT_TIME, tls.accept(stream)).await? });
+    match shutdown.run_until_cancelled(handshake).await.map(|done| done.map(|(stream, user)| (Box::new(stream), user)))
+    {
+        Some(Ok((stream, user))) => {
+            open.certified = user;
+            connection::serve(stream, open, peer, &shared, &shutdown).await;
+        }
+        // A load balancer's probe connects and leaves.
+        Some(Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => {
+            tracing::warn!(%peer, "closing an MQTT connection: its TLS handshake failed: {error}");
+        }
+        _ => {}
+    }
 }
 
 /// Where a panic does not end the process, as in tests, it must not pass unseen.
@@ -136,18 +213,30 @@ fn resume_panic(ended: Result<(), JoinError>) {
     }
 }
 
-/// Counts a connection while it lives.
-struct Open(Arc<Monitor>);
+/// Counts a connection while it lives, and holds what is known of it before CONNECT.
+pub(crate) struct Open {
+    monitor: Arc<Monitor>,
+    /// The limit on connections, if this one is beyond it.
+    beyond: Option<u64>,
+    certified: Option<String>,
+}
 
 impl Open {
-    fn new(monitor: &Arc<Monitor>) -> Self {
-        monitor.counters.connections.fetch_add(1, Relaxed);
-        Self(monitor.clone())
+    fn new(monitor: &Arc<Monitor>, limit: u64) -> Self {
+        let others = monitor.counters.connections.fetch_add(1, Relaxed);
+        Self { monitor: monitor.clone(), beyond: (others >= limit).then_some(limit), certified: None }
+    }
+
+    pub async fn admit(&mut self, policy: &Policy, connect: &mut Connect) -> Result<Access, Ending> {
+        match self.beyond {
+            Some(limit) => Err(Ending::Crowded(limit)),
+            None => policy.admit(connect, self.certified.take()).await,
+        }
     }
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.0.counters.connections.fetch_sub(1, Relaxed);
+        self.monitor.counters.connections.fetch_sub(1, Relaxed);
     }
 }

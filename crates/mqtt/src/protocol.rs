@@ -7,6 +7,7 @@ use rmqtt_codec::{v3, v5, version::ProtocolVersion};
 use ropeway_core::{Records, Time};
 
 use crate::{
+    access::Access,
     budget::FREE_BYTES,
     ending::Ending,
     frame::{self, Frame, SizeLimit},
@@ -15,11 +16,15 @@ use crate::{
 };
 
 const PACKET_ID_NOT_FOUND: u8 = 0x92;
+const NOT_AUTHORIZED: u8 = 0x87;
 
 #[derive(Debug)]
 pub(crate) struct Protocol {
     pub version: ProtocolVersion,
     pub limit: SizeLimit,
+    pub access: Access,
+    /// Only the first refused message of a connection is logged.
+    pub has_been_refused: bool,
     pub aliases: Aliases,
     /// QoS 2 packet ids whose messages have gone to the log and whose PUBREL has not come.
     pub unreleased: HashSet<u16>,
@@ -94,6 +99,10 @@ impl Protocol {
         if let Some(alias) = publish.alias {
             publish.topic = self.aliases.resolve(alias, publish.topic)?;
         }
+        if !self.access.may_publish(publish.topic) {
+            let (ending, qos, packet_id) = (Ending::forbidden(publish.topic), publish.qos, publish.packet_id);
+            return self.refuse(ending, qos, packet_id, batch);
+        }
         match publish.qos {
             0 => {}
             1 => batch.acknowledgements.extend_from_slice(&frame::acknowledgement(frame::PUBACK, publish.packet_id)),
@@ -107,6 +116,21 @@ impl Protocol {
             }
         }
         batch.records.push(&publish.record(now, attributes));
+        Ok(())
+    }
+
+    /// Only MQTT 5 can refuse one message. Otherwise an acknowledgement would claim that it is durable, and silence would
+    /// hide its loss, so the connection ends.
+    #[cold]
+    fn refuse(&mut self, ending: Ending, qos: u8, packet_id: u16, batch: &mut Batch) -> Result<(), Ending> {
+        if self.version == ProtocolVersion::MQTT3 || qos == 0 {
+            return Err(ending);
+        }
+        if !std::mem::replace(&mut self.has_been_refused, true) {
+            tracing::warn!("refusing a client's message: {ending}");
+        }
+        let (kind, [high, low]) = (if qos == 1 { frame::PUBACK } else { frame::PUBREC }, packet_id.to_be_bytes());
+        batch.acknowledgements.extend_from_slice(&[kind, 3, high, low, NOT_AUTHORIZED]);
         Ok(())
     }
 
@@ -150,7 +174,12 @@ impl Protocol {
                 packet_id: subscribe.packet_id,
                 properties: Vec::new(),
                 reason_string: None,
-                status: vec![v5::SubscribeAckReason::ImplementationSpecificError; subscribe.topic_filters.len()],
+                status: (subscribe.topic_filters.iter())
+                    .map(|(filter, _)| match self.access.may_subscribe(filter) {
+                        true => v5::SubscribeAckReason::ImplementationSpecificError,
+                        false => v5::SubscribeAckReason::NotAuthorized,
+                    })
+                    .collect(),
             })),
             Packet::Unsubscribe(unsubscribe) => reply(Packet::UnsubscribeAck(v5::UnsubscribeAck {
                 packet_id: unsubscribe.packet_id,

@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use ropeway_core::{Attribute, Attributes, Record, Time};
 
 use crate::{
+    access::check_depth,
     ending::Ending,
     frame::{self, Frame},
 };
@@ -44,6 +45,7 @@ impl<'a> Publish<'a> {
         }
         let topic = fields.binary()?;
         check_topic(topic)?;
+        check_depth(topic)?;
         let packet_id = if qos == 0 { 0 } else { fields.u16()? };
         if qos > 0 && packet_id == 0 {
             return Err(Ending::Malformed("PUBLISH with packet id 0"));

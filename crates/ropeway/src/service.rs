@@ -155,7 +155,11 @@ pub fn stop_signal() -> Result<CancellationToken> {
 
 async fn bind_mqtt(config: &Config, log: &dyn Log, monitor: &Arc<Monitor>) -> Result<Listener> {
     let address = config.mqtt.listen;
-    let options = ListenerOptions { address, max_packet_bytes: config.mqtt.max_packet_size.as_u64() as usize };
+    let options = ListenerOptions {
+        address,
+        max_packet_bytes: config.mqtt.max_packet_size.as_u64() as usize,
+        ..Default::default()
+    };
     Listener::bind(options, log.intake("mqtt"), Credits::new(config.flow.intake_bytes()), monitor.clone())
         .await
         .map_err(|error| listen_error("mqtt", address, &error))

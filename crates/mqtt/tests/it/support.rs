@@ -30,7 +30,7 @@ pub struct Broker {
     pub credits: Credits,
     pub shutdown: CancellationToken,
     pub task: JoinHandle<()>,
-    monitor: Arc<Monitor>,
+    pub monitor: Arc<Monitor>,
 }
 
 impl Broker {
@@ -39,9 +39,13 @@ impl Broker {
     }
 
     pub async fn with_credits(bytes: usize) -> Self {
+        Self::with(ListenerOptions::default(), bytes, |_| {}).await
+    }
+
+    pub async fn with(options: ListenerOptions, bytes: usize, prepare: impl FnOnce(&mut Listener)) -> Self {
         let (log, credits, monitor) = (Arc::<TestLog>::default(), Credits::new(bytes), Arc::<Monitor>::default());
-        let options = ListenerOptions { address: ([127, 0, 0, 1], 0).into(), max_packet_bytes: MIB };
-        let listener = Listener::bind(options, log.clone(), credits.clone(), monitor.clone()).await.unwrap();
+        let mut listener = Listener::bind(options, log.clone(), credits.clone(), monitor.clone()).await.unwrap();
+        prepare(&mut listener);
         let (address, shutdown) = (listener.local_addr(), CancellationToken::new());
         Self { address, log, credits, task: tokio::spawn(listener.run(shutdown.clone())), shutdown, monitor }
     }

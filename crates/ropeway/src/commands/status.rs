@@ -110,7 +110,7 @@ impl Sample {
         if alarms.is_empty() {
             line("alarms", "none".to_owned());
         }
-        for Alarm { kind, subject, message, since } in alarms {
+        for Alarm { kind, subject, message, since, .. } in alarms {
             line("ALARM", format!("{} ({subject}) since {since}: {message}", json!(kind).as_str().unwrap_or_default()));
         }
         Ok(lines)
