@@ -12,6 +12,7 @@ use std::{
 use bytes::Bytes;
 use ropeway_core::{
     Credits, Time,
+    flow::Waiting,
     log::{Event, Partition},
     store::StoreError,
 };
@@ -38,6 +39,8 @@ pub struct Coordinator {
     context: Arc<Context>,
     workers: Workers,
     decoded_credits: Credits,
+    /// Times the wait for `decoded_credits`.
+    credit_wait: Option<Waiting>,
     overdraft: Arc<Overdraft>,
     reports: mpsc::UnboundedSender<Report>,
     inbox: mpsc::UnboundedReceiver<Report>,
@@ -89,6 +92,7 @@ impl Coordinator {
             workers,
             overdraft: Overdraft::new(decoded_credits.capacity() / 2),
             decoded_credits,
+            credit_wait: None,
             reports,
             inbox,
             epochs: HashMap::new(),
@@ -276,12 +280,16 @@ impl Coordinator {
     }
 
     fn start_decoding(&mut self) {
+        self.credit_wait = None;
         while let Some(&epoch) = self.to_decode.front() {
             if let Some(owned) = self.owned.get_mut(&epoch).filter(|owned| owned.assembler.is_some())
                 && let Some(input) = owned.inputs.front()
             {
                 let allowance = DecodeJob::allowance(input, owned.expansion).min(self.decoded_credits.capacity() / 3);
-                let Some(credit) = self.decoded_credits.try_acquire(allowance) else { return };
+                let Some(credit) = self.decoded_credits.try_acquire(allowance) else {
+                    self.credit_wait = Some(self.decoded_credits.meter().wait());
+                    return;
+                };
                 let (input, assembler) = owned.inputs.pop_front().zip(owned.assembler.take()).expect("just seen");
                 let reports = self.reports.clone();
                 let on_decoded =

@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use ropeway_core::{
     Credits, DecoderFactory,
+    flow::Side,
     log::{Log, LogError, ReadOptions, Reader, STORE_READER},
     status::Monitor,
     store::Store,
@@ -64,6 +65,9 @@ impl StoreReader {
             slice_bytes: profile.slice_bytes.min(budget / MIN_SLICES_IN_BUDGET),
             linger: options.max_delay,
         };
+        let decoded_credits = Credits::new(budget);
+        monitor.meters.add_stage("read", Side::Reader, read.credits.meter().clone());
+        monitor.meters.add_stage("decode", Side::Reader, decoded_credits.meter().clone());
         let (event_sender, events) = mpsc::unbounded_channel();
         let context = Arc::new(Context {
             reader: log.read(read, event_sender)?,
@@ -80,7 +84,7 @@ impl StoreReader {
             async move { context.periods.expire_for_ever().await }
         }));
         let workers = Workers::start(options.workers, &options.decoders);
-        let coordinator = Coordinator::new(context.clone(), workers, Credits::new(budget));
+        let coordinator = Coordinator::new(context.clone(), workers, decoded_credits);
         Ok(Self { context, coordinator: tokio::spawn(coordinator.run(events, stop.clone())), stop: stop.drop_guard() })
     }
 

@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use axum::{
     Json, Router,
-    extract::State,
+    extract::{Path, State},
     http::StatusCode,
     response::{Html, IntoResponse},
     routing::get,
@@ -33,7 +33,8 @@ impl Api {
             .route("/", get(Html(include_str!("status.html"))))
             .route("/healthz", get("ok\n"))
             .route("/readyz", get(readiness))
-            .route("/api/v1/status", get(status));
+            .route("/api/v1/status", get(status))
+            .route("/api/v1/connections/{*client}", get(connection));
         axum::serve(listener, routes.with_state(self)).await
     }
 
@@ -50,6 +51,10 @@ async fn readiness(State(api): State<Api>) -> impl IntoResponse {
     } else {
         (StatusCode::OK, "ready\n")
     }
+}
+
+async fn connection(State(api): State<Api>, Path(client): Path<String>) -> impl IntoResponse {
+    api.monitor.connection(&client).map(Json).ok_or((StatusCode::NOT_FOUND, "no such client is connected\n"))
 }
 
 async fn status(State(api): State<Api>) -> Json<Value> {

@@ -48,6 +48,7 @@ impl Copier {
         let mut rest = RecordIter(&slice.records);
         let mut at_most = usize::MAX;
         while let Some(first) = rest.clone().next() {
+            self.source.scope.monitor.gate.pass().await;
             let mut after = rest.clone();
             let outcome = match self.obstacle(&route, cluster_id).await {
                 Some(obstacle) => Err(LogError::Failed(obstacle)),

@@ -14,6 +14,7 @@ use std::{
 
 use ropeway_core::{
     Credits,
+    flow::Side,
     log::{Event, Intake, Partition, ReadOptions, Reader, Slice},
     status::{AlarmKind, Monitor},
 };
@@ -92,6 +93,8 @@ impl Mirror {
             slice_bytes: SLICE_BYTES.min(memory_bytes / 8).max(1),
             linger: Duration::ZERO,
         };
+        let stage = format!("source {}", copier.name);
+        copier.source.scope.monitor.meters.add_stage(&stage, Side::Source, options.credits.meter().clone());
         let (workers, (sender, events)) = (Workers::default(), mpsc::unbounded_channel());
         let plan = Plan { ledger: copier.source.clone(), reader: 0, resume_from_group: true, options };
         let reader = KafkaReader::start(plan, sender, &workers)?;
