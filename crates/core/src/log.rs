@@ -44,6 +44,37 @@ pub trait Intake: Send + Sync {
     fn append(&self, records: Records, credit: Credit) -> Receipt;
 }
 
+/// A log whose offsets are one sequence across all partitions, so that a subscriber needs one cursor. Every call may
+/// wait for the disk.
+pub trait Sequence: Send + Sync {
+    /// Brings `follower` up to date from its last snapshot, and keeps it so. A log has one follower.
+    fn follow(&self, follower: Arc<dyn Follower>) -> Result<(), LogError>;
+
+    /// About `bytes` of the records among `offsets`, which must be durable. It always moves past the first offset.
+    fn read(&self, offsets: Range<Offset>, bytes: usize) -> Result<Passage, LogError>;
+}
+
+/// Every record that the log still has from the offset asked for to `end`, in order.
+#[derive(Debug, Default)]
+pub struct Passage {
+    pub records: Vec<u8>,
+    pub end: Offset,
+    /// Retention or damage has taken some.
+    pub has_gap: bool,
+}
+
+/// State that is derived from a log's records. The log keeps a snapshot of it, and every record since.
+pub trait Follower: Send + Sync {
+    /// At start: the snapshot, and then the later records, each with the offset that it reaches.
+    fn replay(&self, records: &[u8], end: Offset);
+
+    /// Encoded records, numbered from `first`, that are durable and not yet acknowledged. Intake waits for this call.
+    fn accepted(&self, first: Offset, records: &[&[u8]]);
+
+    /// Encoded records whose replay gives the present state.
+    fn snapshot(&self) -> Vec<u8>;
+}
+
 /// Resolves to `Ok` once every record of an append is durable, and never before.
 #[derive(Debug)]
 #[must_use]

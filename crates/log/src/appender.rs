@@ -141,6 +141,20 @@ impl Appender {
         }
     }
 
+    /// Removes finished segments, the active one included, until the disk has `wanted` bytes free.
+    pub fn give_way(&mut self, wanted: u64) -> Result<(), Obstacle> {
+        let catalog = self.shared.catalog.lock();
+        let can_release = !catalog.segments.is_empty() && catalog.holding_back().is_empty();
+        drop(catalog);
+        if can_release {
+            self.seal();
+            if let Some(last) = self.make_room(0, self.shared.directory.free_bytes()?, wanted)? {
+                remove_files(&*self.shared.directory, last.first).inspect_err(|_| self.released.push(last))?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn save_state(&mut self) -> io::Result<()> {
         let state = self.shared.catalog.lock().state.clone();
         self.state_files.save_unless_full(&*self.shared.directory, &state)
@@ -155,7 +169,7 @@ impl Appender {
         let usual = (self.max_size / SEGMENTS_PER_LOG).clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES) as usize;
         let capacity = (usual - usual % PAGE).max((Active::overhead(PAGE, 0) + needed).next_multiple_of(PAGE));
         let free = if self.starved { 0 } else { self.shared.directory.free_bytes()? };
-        let recycled = self.make_room(capacity as u64, free)?;
+        let recycled = self.make_room(capacity as u64, free, DISK_HEADROOM_BYTES)?;
 
         let shared = self.shared.clone();
         let first = self.next_offset;
@@ -168,7 +182,9 @@ impl Appender {
                 file_length = renamed.map_or(0, |()| capacity.min(old.length as usize));
             }
             // A reader would fill the cache anyway, and from the disk, which is the scarcer.
-            let access = if shared.catalog.lock().watchers.is_empty() { Access::Direct } else { Access::Write };
+            let was_reread = std::mem::take(&mut shared.catalog.lock().was_reread);
+            let is_read = was_reread || !shared.catalog.lock().watchers.is_empty();
+            let access = if is_read { Access::Write } else { Access::Direct };
             let file = shared.directory.open(&name, access)?;
             file.set_len(file_length as u64)?;
             let previous = shared.catalog.lock().state.head;
@@ -200,10 +216,10 @@ impl Appender {
 
     /// Gives up finished segments until `capacity` more bytes fit, and returns one of them to recycle. A segment larger
     /// than `max_size` fits once it is alone.
-    fn make_room(&mut self, capacity: u64, mut free: u64) -> Result<Option<Segment>, Obstacle> {
+    fn make_room(&mut self, capacity: u64, mut free: u64, wanted: u64) -> Result<Option<Segment>, Obstacle> {
         let mut catalog = self.shared.catalog.lock();
         let mut size = capacity + catalog.segments.iter().map(index::disk_bytes).sum::<u64>();
-        while (size > self.max_size || free < DISK_HEADROOM_BYTES)
+        while (size > self.max_size || free < wanted)
             && let Some(segment) = catalog.release()
         {
             size -= index::disk_bytes(&segment);
@@ -216,6 +232,9 @@ impl Appender {
             return Err(Obstacle::Readers(holding_back));
         }
 
+        if let Some(following) = &mut *self.shared.following.lock() {
+            following.save_if_due(&self.shared);
+        }
         if !self.released.is_empty() {
             // Saved first, or a crash would make these segments look lost.
             self.save_state()?;

@@ -8,6 +8,7 @@ use ropeway_core::status::Monitor;
 use crate::{
     block::Block,
     disk::Directory,
+    following::Following,
     index,
     partition::{PARTITIONS, PerPartition},
     queue::Queue,
@@ -24,6 +25,8 @@ pub struct Shared {
     pub queue: Queue,
     /// Never held across I/O.
     pub catalog: Mutex<Catalog>,
+    /// Taken before `catalog`, and held while a frame enters it, so that the follower sees each frame once.
+    pub following: Mutex<Option<Following>>,
 }
 
 pub struct Catalog {
@@ -39,6 +42,8 @@ pub struct Catalog {
     /// `None` when there is no reason to expect more soon.
     pub last_commit: Option<Instant>,
     pub watchers: Vec<Watcher>,
+    /// The log has been read in sequence since the last segment was started.
+    pub was_reread: bool,
     pub closed: bool,
 }
 
@@ -104,8 +109,14 @@ impl Catalog {
             appended: [0; PARTITIONS],
             last_commit: None,
             watchers: Vec::new(),
+            was_reread: false,
             closed: false,
         }
+    }
+
+    /// One past the last synced offset, or where this run starts.
+    pub fn head(&self) -> u64 {
+        self.segments.back().map_or(0, |last| last.end).max(self.opened_at)
     }
 
     pub fn reader(&self, name: &str) -> Option<usize> {

@@ -45,7 +45,13 @@ impl Plan {
     }
 
     pub fn of_block(segment: u64, block: Block, from: u64) -> Self {
-        Self { from, runs: vec![(segment, vec![block])], bytes: block.length as usize, more: None }
+        Self::of_blocks(segment, vec![block], from)
+    }
+
+    /// `blocks` are one partition's, in order.
+    pub fn of_blocks(segment: u64, blocks: Vec<Block>, from: u64) -> Self {
+        let bytes = blocks.iter().map(|block| block.length as usize).sum();
+        Self { from, runs: vec![(segment, blocks)], bytes, more: None }
     }
 
     fn admit(&mut self, block: &Block, limit: usize) -> bool {

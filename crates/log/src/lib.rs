@@ -13,6 +13,7 @@ mod envelope;
 #[cfg(feature = "faults")]
 pub mod faults;
 mod fetch;
+mod following;
 mod frame;
 mod index;
 mod partition;
@@ -22,6 +23,7 @@ mod recovery;
 mod scan;
 mod schedule;
 mod segment;
+mod sequence;
 mod state;
 mod writer;
 
@@ -36,7 +38,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use ropeway_core::{
     Credit, Records,
-    log::{Backlog, Event, Intake, Log, LogError, ReadOptions, Reader, Receipt},
+    log::{Backlog, Event, Intake, Log, LogError, ReadOptions, Reader, Receipt, Sequence},
     status::Monitor,
 };
 use tokio::sync::{mpsc, watch};
@@ -102,6 +104,25 @@ impl EmbeddedLog {
         Self::start(disk, options, monitor)
     }
 
+    /// The log in arrival order, for subscribers.
+    pub fn sequence(&self) -> Arc<dyn Sequence> {
+        self.shared.clone()
+    }
+
+    /// The size of the segments that some reader has not finished.
+    pub fn unfinished_bytes(&self) -> u64 {
+        let catalog = self.shared.catalog.lock();
+        let readers = &catalog.state.readers;
+        let unfinished =
+            catalog.segments.iter().filter(|it| readers.iter().any(|reader| !it.is_finished_by(&reader.cursors)));
+        unfinished.map(|segment| segment.length).sum()
+    }
+
+    /// Has finished segments removed, soon, until the disk has `free_bytes` free.
+    pub fn give_way(&self, free_bytes: u64) {
+        self.shared.queue.want_free(free_bytes);
+    }
+
     fn start(disk: &dyn Disk, options: LogOptions, monitor: Arc<Monitor>) -> Result<Arc<Self>, OpenError> {
         let dir = options.dir.clone();
         let directory = disk.lock(&dir).map_err(|error| match error.kind() {
@@ -111,7 +132,8 @@ impl EmbeddedLog {
         let Recovered { files, state, segments, next_offset } = recover(&*directory, &options)?;
         let catalog = Mutex::new(Catalog::new(state, segments, next_offset));
         let (identity, queue) = (files.identity, Queue::default());
-        let shared = Arc::new(Shared { dir, directory, identity, monitor, queue, catalog });
+        let shared =
+            Arc::new(Shared { dir, directory, identity, monitor, queue, catalog, following: Mutex::default() });
 
         let writer = Writer::new(shared.clone(), Appender::new(shared.clone(), files, options.max_size, next_offset));
         let (finished, writing) = watch::channel(());

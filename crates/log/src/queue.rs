@@ -26,6 +26,8 @@ struct Inbox {
 #[derive(Clone, Copy, Default)]
 pub struct News {
     pub cursors_moved: bool,
+    /// The free space on the disk that finished segments should give way for.
+    pub wanted_free: Option<u64>,
     pub closing: bool,
 }
 
@@ -62,6 +64,11 @@ impl Queue {
         self.changed.notify_one();
     }
 
+    pub fn want_free(&self, bytes: u64) {
+        self.inbox.lock().news.wanted_free = Some(bytes);
+        self.changed.notify_one();
+    }
+
     pub fn close(&self) {
         self.inbox.lock().news.closing = true;
         self.changed.notify_one();
@@ -78,7 +85,8 @@ impl Queue {
             }
         }
         pending.append(&mut inbox.appends);
-        News { cursors_moved: std::mem::take(&mut inbox.news.cursors_moved), ..inbox.news }
+        let kept = News { closing: inbox.news.closing, ..News::default() };
+        std::mem::replace(&mut inbox.news, kept)
     }
 }
 

@@ -72,6 +72,10 @@ impl Writer {
             if news.cursors_moved {
                 self.save_at.get_or_insert(now + SAVE_DELAY);
             }
+            if let Some(bytes) = news.wanted_free {
+                // It is asked again for as long as the space is short.
+                _ = self.appender.give_way(bytes);
+            }
             match &self.condition {
                 Condition::Failed { error, retry_at } => {
                     self.pending.drain(..).for_each(|append| append.resolve(Err(error.clone())));
@@ -106,10 +110,15 @@ impl Writer {
         let Some(queued) = self.pending.front().map(|append| append.queued) else { return };
         match self.appender.commit(&self.pending) {
             Ok((segment, blocks)) => {
+                let written = blocks.iter().map(|block| block.length as usize).sum();
+                let mut following = self.shared.following.lock();
                 self.shared.catalog.lock().publish(segment, blocks, queued);
+                if let Some(following) = &mut *following {
+                    following.accepted(blocks[0].first, self.pending.iter().map(Append::unwritten), written);
+                }
+                drop(following);
                 let messages = blocks.iter().map(|block| u64::from(block.messages)).sum();
                 self.shared.monitor.counters.accepted.fetch_add(messages, Relaxed);
-                let written = blocks.iter().map(|block| block.length as usize).sum();
                 self.enter(Condition::Running);
                 self.acknowledge(written);
                 self.backoff = FIRST_BACKOFF;
@@ -206,6 +215,9 @@ impl Writer {
     fn close(mut self) {
         self.pending.drain(..).for_each(|append| append.resolve(Err(LogError::Closed)));
         self.appender.seal();
+        if let Some(mut following) = self.shared.following.lock().take() {
+            following.save(&self.shared);
+        }
         if let Err(error) = self.appender.save_state().and_then(|()| self.shared.directory.sync()) {
             tracing::warn!(%error, "cannot save the log's cursors; its readers will restore them");
         }

@@ -30,6 +30,8 @@ pub struct Rule {
     pub users: Option<Vec<String>>,
     pub publish: Vec<RuleFilter>,
     pub subscribe: Vec<RuleFilter>,
+    /// Never delivered, whatever any rule allows.
+    pub deny_subscribe: Vec<RuleFilter>,
 }
 
 /// A topic filter in which a level may be `{user}` or `{client}`.
@@ -56,6 +58,7 @@ pub(crate) struct Access {
 struct Grants {
     publish: Box<[Box<str>]>,
     subscribe: Box<[Box<str>]>,
+    deny_subscribe: Box<[Box<str>]>,
 }
 
 impl Policy {
@@ -95,7 +98,11 @@ impl Policy {
             filters.filter_map(|filter| filter.fill(user, client_id)).collect()
         };
         let grants = (!self.rules.is_empty()).then(|| {
-            Arc::new(Grants { publish: granted(|rule| &rule.publish), subscribe: granted(|rule| &rule.subscribe) })
+            Arc::new(Grants {
+                publish: granted(|rule| &rule.publish),
+                subscribe: granted(|rule| &rule.subscribe),
+                deny_subscribe: granted(|rule| &rule.deny_subscribe),
+            })
         });
         Access { user: user.map(Into::into), grants }
     }
@@ -113,6 +120,13 @@ impl Access {
         let shared = filter.strip_prefix("$share/").and_then(|rest| rest.split_once('/'));
         let filter = shared.map_or(filter, |(_, filter)| filter).as_bytes();
         self.grants.as_ref().is_none_or(|grants| grants.subscribe.iter().any(|granted| covers(granted, filter)))
+            && self.may_receive(filter)
+    }
+
+    /// For a topic that an allowed subscription matches.
+    #[inline]
+    pub fn may_receive(&self, topic: &[u8]) -> bool {
+        self.grants.as_ref().is_none_or(|grants| !grants.deny_subscribe.iter().any(|denied| covers(denied, topic)))
     }
 
     /// What a session is kept under. Each user has client ids of its own, so none can take over, resume or wipe another's
@@ -193,7 +207,7 @@ mod tests {
 
     fn access(filter: &str, user: Option<&str>, client_id: &str) -> Access {
         let filters = vec![RuleFilter::parse(filter).unwrap()];
-        let rules = vec![Rule { users: None, publish: filters.clone(), subscribe: filters }];
+        let rules = vec![Rule { publish: filters.clone(), subscribe: filters, ..Rule::default() }];
         Policy { rules, ..Policy::default() }.access(user, client_id)
     }
 

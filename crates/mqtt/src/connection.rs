@@ -20,7 +20,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     access::Policy,
+    broker::{Broker, Link},
     budget::Budgets,
+    claim::{Claims, Takeover},
     ending::Ending,
     frame::{self, Frame, SizeLimit},
     handshake::{self, Connect, Will},
@@ -28,7 +30,6 @@ use crate::{
     listener::Open,
     outbox::{self, Outbox},
     protocol::{Batch, Protocol},
-    session::{Sessions, Takeover},
 };
 
 /// The wait for CONNECT, and then for an earlier connection with the same client id.
@@ -44,6 +45,8 @@ const FLUSH_TIME: Duration = Duration::from_secs(2);
 
 /// Closing over unread input resets the connection, which can destroy those replies on their way.
 const LINGER_TIME: Duration = Duration::from_millis(250);
+/// A client beyond its Receive Maximum has that many acknowledgements to read, and answer, before the reason.
+const LONG_LINGER_TIME: Duration = Duration::from_secs(10);
 
 /// What a will that waits out its delay costs beside its message: mostly its task.
 const WILL_OVERHEAD_BYTES: usize = 4096;
@@ -53,7 +56,8 @@ pub(crate) struct Shared {
     pub intake: Arc<dyn Intake>,
     pub budgets: Budgets,
     pub limit: SizeLimit,
-    pub sessions: Sessions,
+    pub claims: Claims,
+    pub broker: Arc<Broker>,
     pub delayed_wills: Credits,
     pub policy: Policy,
     pub monitor: Arc<Monitor>,
@@ -81,21 +85,21 @@ pub(crate) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
             return connection.close(peer, client, &ending).await;
         }
     };
-    let mut claim = shared.sessions.claim(&access.session_key(&connect.client_id), connect.clean_start);
-    let Ok(mut session) = timeout(CONNECT_TIME, claim.session()).await else {
+    let mut claim = shared.claims.claim(&access.session_key(&connect.client_id), connect.clean_start);
+    let Ok(turn) = timeout(CONNECT_TIME, claim.turn()).await else {
         handshake::refuse(connect.version, &Ending::Busy, &mut connection.outbox.unsent);
         return connection.close(peer, &connect.client_id, &Ending::Busy).await;
     };
-    let session_present = !connect.clean_start && session.is_alive();
-    connect.accept(session_present, shared.limit, &mut connection.outbox.unsent);
-    let unreleased = mem::take(&mut session.unreleased);
+    let (link, resumed) = Link::open(&shared.broker, &connect, &access);
+    connect.accept(resumed.is_some(), shared.broker.is_durable(), shared.limit, &mut connection.outbox.unsent);
     let mut protocol = Protocol {
+        link,
         version: connect.version,
         limit: shared.limit,
         access,
         has_been_refused: false,
         aliases: Default::default(),
-        unreleased: if session_present { unreleased } else { Default::default() },
+        unreleased: resumed.unwrap_or_default(),
         session_expiry: connect.session_expiry,
         will: connect.will.take(),
     };
@@ -106,9 +110,8 @@ pub(crate) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     connection.finish(&mut protocol).await;
     protocol.farewell(&ending, &mut connection.outbox.unsent);
 
-    let Protocol { unreleased, session_expiry, will, .. } = protocol;
-    session.unreleased = unreleased;
-    session.expires = Some(Instant::now() + session_expiry);
+    let Protocol { link, unreleased, session_expiry, will, .. } = protocol;
+    link.close(session_expiry, unreleased);
     let close = async {
         connection.close(peer, &connect.client_id, &ending).await;
         drop(open);
@@ -117,9 +120,10 @@ pub(crate) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     let leave = async {
         if let Some(will) = will {
             let successor = async { if takeover.is_some() { takeover } else { (&mut claim.takeover).await.ok() } };
-            publish_when_due(&will, will.delay.min(session_expiry), successor, shared, shutdown).await;
+            let delay = will.delay.min(session_expiry);
+            publish_when_due(will, delay, successor, shared, shutdown).await;
         }
-        drop(session);
+        drop(turn);
         drop(claim);
     };
     // Boxed, so that open connections do not carry the room for it.
@@ -127,7 +131,7 @@ pub(crate) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
 }
 
 async fn publish_when_due(
-    will: &Will,
+    mut will: Will,
     delay: Duration,
     successor: impl Future<Output = Option<Takeover>>,
     shared: &Shared,
@@ -140,6 +144,7 @@ async fn publish_when_due(
     {
         return;
     }
+    will.fit(|record| shared.broker.check_retained(record, &mut 0).is_ok());
     drop(outbox::append(will.records(Time::now()), &shared.budgets.ungated, &*shared.intake).await);
 }
 
@@ -207,6 +212,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
                 Ok(idle) => idle,
                 Err(ending) => return Poll::Ready(ending),
             };
+            if let Err(ending) = self.deliver(context, protocol) {
+                return Poll::Ready(ending);
+            }
             if last_call.is_some() {
                 bytes_since_takeover += bytes;
                 if bytes_since_takeover > TAKEOVER_BYTES {
@@ -242,7 +250,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
         loop {
             let is_submitted = outbox.poll_submitted(context, &**intake).is_ready();
             _ = outbox.poll_receipts(context, &mut protocol.unreleased);
-            _ = outbox.poll_write(context, stream);
+            if protocol.link.poll_saved(context).is_ready() {
+                _ = outbox.poll_write(context, stream);
+            }
             if let Some(error) = outbox.failure() {
                 return Err(Ending::Log(error.clone()));
             }
@@ -259,7 +269,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
             if *bytes >= budgets.read_bytes {
                 return Ok(Idle::Yielding);
             }
-            let mut batch = Batch::default();
+            let mut batch = Batch { earlier_unanswered: outbox.unanswered, ..Batch::default() };
             let take = |input: &mut &[u8]| {
                 let before = input.len();
                 let outcome = protocol.receive(input, Time::now(), &mut batch, &mut outbox.unsent);
@@ -273,6 +283,18 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
             outbox.submit(batch, &budgets.appends, &**intake);
             outcome?;
         }
+    }
+
+    /// Gives a subscriber one turn, whether or not its own messages are held back.
+    fn deliver(&mut self, context: &mut Context<'_>, protocol: &mut Protocol) -> Result<(), Ending> {
+        let Protocol { link, access, .. } = protocol;
+        if link.deliver(context, &mut self.outbox, &|topic| access.may_receive(topic))? {
+            if link.poll_saved(context).is_ready() {
+                _ = self.outbox.poll_write(context, &mut self.stream);
+            }
+            context.waker().wake_by_ref();
+        }
+        Ok(())
     }
 
     /// The timer is left to fire early rather than moved at every read.
@@ -308,6 +330,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
     /// Sees every message taken so far into the log, whether or not the client is there to be told.
     async fn finish(&mut self, protocol: &mut Protocol) {
         self.inbox.abandon();
+        poll_fn(|context| protocol.link.poll_saved(context)).await;
         poll_fn(|context| {
             let submitted = self.outbox.poll_submitted(context, &*self.shared.intake);
             let answered = self.outbox.poll_receipts(context, &mut protocol.unreleased);
@@ -332,7 +355,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
             stream.shutdown().await
         };
         if let Ok(Ok(())) = timeout(FLUSH_TIME, flush).await {
-            _ = timeout(LINGER_TIME, poll_fn(|context| inbox::poll_discard(context, &mut stream))).await;
+            let linger = if matches!(ending, Ending::ReceiveMaximum(_)) { LONG_LINGER_TIME } else { LINGER_TIME };
+            _ = timeout(linger, poll_fn(|context| inbox::poll_discard(context, &mut stream))).await;
         }
     }
 }

@@ -68,6 +68,14 @@ pub(crate) enum Ending {
     Busy,
     #[error("its messages were not accepted: {0}")]
     Log(LogError),
+    #[error("it sent more than {0} messages without waiting for an acknowledgement, its Receive Maximum")]
+    ReceiveMaximum(u16),
+    #[error("retained messages would exceed {0} bytes; clear some, or raise [mqtt] max_retained_size")]
+    RetainedQuota(usize),
+    #[error("it has not read its messages for {0:?} while other subscribers waited for the room")]
+    NotReading(Duration),
+    #[error("its messages cannot be delivered: {0}")]
+    Unreadable(LogError),
 }
 
 impl Ending {
@@ -100,7 +108,9 @@ impl Ending {
             Self::AuthMethod => Code::BadAuthenticationMethod,
             Self::KeepAlive(_) => Code::KeepAliveTimeout,
             Self::Busy | Self::PasswordQueue => Code::ServerBusy,
-            Self::Log(_) => Code::UnspecifiedError,
+            Self::Log(_) | Self::Unreadable(_) => Code::UnspecifiedError,
+            Self::ReceiveMaximum(_) => Code::ReceiveMaximumExceeded,
+            Self::RetainedQuota(_) | Self::NotReading(_) => Code::QuotaExceeded,
         })
     }
 }

@@ -18,10 +18,14 @@ use tokio_util::codec::Decoder;
 
 use crate::{
     access::Credentials,
+    broker::Wishes,
     ending::Ending,
     frame::{self, Frame, SizeLimit},
     publish::{MAX_ALIASES, Publish},
 };
+
+/// Ample for one connection at any sync time, and well short of the packet ids that a client has. Credits limit bytes.
+pub(crate) const RECEIVE_MAXIMUM: u16 = 16_384;
 
 #[derive(Debug)]
 pub(crate) struct Connect {
@@ -34,6 +38,7 @@ pub(crate) struct Connect {
     /// How long the session outlives the connection.
     pub session_expiry: Duration,
     pub will: Option<Will>,
+    pub wishes: Wishes,
     pub credentials: Credentials,
 }
 
@@ -72,6 +77,12 @@ impl Connect {
             clean_start: connect.clean_start,
             patience: (connect.keep_alive > 0).then(|| Duration::from_millis(u64::from(connect.keep_alive) * 1500)),
             session_expiry: Duration::from_secs(connect.session_expiry_interval_secs.into()),
+            wishes: Wishes {
+                is_v5: version == ProtocolVersion::MQTT5,
+                receive_maximum: connect.receive_max.map(NonZeroU16::get),
+                max_packet_bytes: connect.max_packet_size.map_or(usize::MAX, |bytes| bytes.get() as usize),
+                max_aliases: connect.topic_alias_max,
+            },
             will: connect.last_will.map(Will::new).transpose()?,
             credentials: Credentials {
                 user: connect.username.map(|name| name.to_string()),
@@ -80,15 +91,16 @@ impl Connect {
         })
     }
 
-    pub fn accept(&self, session_present: bool, limit: SizeLimit, output: &mut Vec<u8>) {
+    pub fn accept(&self, session_present: bool, is_durable: bool, limit: SizeLimit, output: &mut Vec<u8>) {
         match self.version {
             ProtocolVersion::MQTT3 => acknowledge_v3(v3::ConnectAckReason::ConnectionAccepted, session_present, output),
             ProtocolVersion::MQTT5 => {
                 let acknowledgement = v5::ConnectAck {
                     session_present,
-                    // Credits do the limiting. The protocol's own maximum would go unsent, being the default, and
-                    // some clients then fall back on a small window of their own.
-                    receive_max: const { NonZeroU16::new(u16::MAX - 1).unwrap() },
+                    receive_max: const { NonZeroU16::new(RECEIVE_MAXIMUM).unwrap() },
+                    user_properties: Vec::from_iter(
+                        (!is_durable).then(|| ("subscriptions".into(), "per instance; end with the connection".into())),
+                    ),
                     max_packet_size: Some(limit.packet_bytes() as u32),
                     topic_alias_max: MAX_ALIASES,
                     assigned_client_id: self.is_id_assigned.then(|| self.client_id.as_str().into()),
@@ -165,6 +177,13 @@ impl Will {
         let mut records = Records::default();
         self.message.iter().for_each(|record| records.push(&Record { arrival, ..record }));
         records
+    }
+
+    /// Nobody is there to be refused, so a will that cannot be retained is published without that.
+    pub fn fit(&mut self, may_retain: impl Fn(&Record<'_>) -> bool) {
+        for record in std::mem::take(&mut self.message).iter() {
+            self.message.push(&Record { retain: record.retain && may_retain(&record), ..record });
+        }
     }
 }
 

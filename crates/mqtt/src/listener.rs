@@ -10,21 +10,24 @@ use std::{
 use ropeway_core::{Credits, flow::Side, log::Intake, status::Monitor};
 use rustix::process::{Resource, getrlimit};
 use tokio::{
+    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
     task::{JoinError, JoinSet},
     time::{sleep, timeout},
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
     access::{Access, Policy},
+    broker::{Broker, BrokerOptions},
     budget::Budgets,
+    claim::Claims,
     connection::{self, CONNECT_TIME, Shared},
     ending::Ending,
     frame::SizeLimit,
     handshake::Connect,
-    session::Sessions,
     tls::Tls,
+    websocket::WebSocket,
 };
 
 /// A whole site reconnects at once after an outage. The kernel lowers this to its own maximum.
@@ -49,6 +52,7 @@ pub struct ListenerOptions {
     /// With this much waiting for the log, only connections that have little waiting are read.
     pub queue_bytes: usize,
     pub policy: Policy,
+    pub broker: BrokerOptions,
 }
 
 impl Default for ListenerOptions {
@@ -60,13 +64,22 @@ impl Default for ListenerOptions {
             max_connections: 100_000,
             queue_bytes: usize::MAX,
             policy: Policy::default(),
+            broker: BrokerOptions::default(),
         }
     }
 }
 
+/// What a port puts around MQTT.
+#[derive(Clone)]
+enum Wrapping {
+    Tls(Tls),
+    WebSocket { tls: Option<Tls>, origins: Arc<[String]> },
+}
+
 pub struct Listener {
     socket: TcpListener,
-    secure: Option<(TcpListener, Tls)>,
+    secure: Option<(TcpListener, Wrapping)>,
+    websocket: Option<(TcpListener, Wrapping)>,
     address: SocketAddr,
     shared: Arc<Shared>,
     monitor: Arc<Monitor>,
@@ -86,11 +99,13 @@ impl Listener {
     ) -> io::Result<Self> {
         let socket = listen(options.address)?;
         monitor.meters.add_stage("mqtt", Side::Source, monitor.meters.any_connection.clone());
+        let (broker, intake) = Broker::start(options.broker, intake, monitor.clone()).await?;
         let shared = Arc::new(Shared {
             intake,
             budgets: Budgets::new(credits, monitor.gate.clone(), options.queue_bytes),
             limit: SizeLimit { payload_bytes: options.max_packet_bytes },
-            sessions: Sessions::default(),
+            claims: Claims::default(),
+            broker,
             delayed_wills: Credits::new(DELAYED_WILL_BYTES),
             policy: options.policy,
             monitor: monitor.clone(),
@@ -100,12 +115,31 @@ impl Listener {
         let max_sockets = descriptors - (descriptors / 4).min(1024);
         let max_connections = options.max_connections.min(max_sockets - (max_sockets / 32).min(REFUSAL_DESCRIPTORS));
         let max_sockets = max_sockets.min(max_connections + REFUSAL_DESCRIPTORS);
-        Ok(Self { address: socket.local_addr()?, socket, secure: None, shared, monitor, max_connections, max_sockets })
+        Ok(Self {
+            address: socket.local_addr()?,
+            socket,
+            secure: None,
+            websocket: None,
+            shared,
+            monitor,
+            max_connections,
+            max_sockets,
+        })
     }
 
     /// Listens for TLS as well, and returns the address bound.
     pub fn bind_tls(&mut self, address: SocketAddr, tls: Tls) -> io::Result<SocketAddr> {
-        self.secure.insert((listen(address)?, tls)).0.local_addr()
+        self.secure.insert((listen(address)?, Wrapping::Tls(tls))).0.local_addr()
+    }
+
+    /// Listens for WebSocket as well, and returns the address bound. Only pages from `origins` may connect.
+    pub fn bind_websocket(
+        &mut self,
+        address: SocketAddr,
+        tls: Option<Tls>,
+        origins: &[String],
+    ) -> io::Result<SocketAddr> {
+        self.websocket.insert((listen(address)?, Wrapping::WebSocket { tls, origins: origins.into() })).0.local_addr()
     }
 
     pub fn local_addr(&self) -> SocketAddr {
@@ -114,21 +148,44 @@ impl Listener {
 
     /// Serves until `shutdown`; then stops reading, sends the outstanding acknowledgements and closes.
     pub async fn run(self, shutdown: CancellationToken) {
+        let maintain = self.shared.broker.clone().maintain(self.shared.intake.clone());
+        let _maintenance = AbortOnDropHandle::new(tokio::spawn(maintain));
         let mut connections = JoinSet::new();
-        while let Some(((stream, peer), tls)) = shutdown.run_until_cancelled(self.accept(&mut connections)).await {
+        while let Some(((stream, peer), wrapping)) = shutdown.run_until_cancelled(self.accept(&mut connections)).await {
             // Acknowledgements are small, and a publisher may be waiting for each.
             _ = stream.set_nodelay(true);
             let open = Open::new(&self.monitor, self.max_connections);
             let (shared, shutdown) = (self.shared.clone(), shutdown.child_token());
-            // Two kinds of task, so that a plain connection does not carry the room for TLS.
-            match tls.cloned() {
+            // Several kinds of task, so that a plain connection does not carry the room for TLS.
+            match wrapping.cloned() {
                 None => {
                     connections.spawn(async move { connection::serve(stream, open, peer, &shared, &shutdown).await })
                 }
-                Some(tls) => connections.spawn(serve_tls(tls, stream, open, peer, shared, shutdown)),
+                Some(Wrapping::Tls(tls)) => {
+                    let handshake = async move { tls.accept(stream).await };
+                    connections.spawn(serve_after(Box::pin(handshake), "TLS", open, peer, shared, shutdown))
+                }
+                Some(Wrapping::WebSocket { tls: None, origins }) => {
+                    let handshake = async move { Ok((WebSocket::accept(stream, &origins).await?, None)) };
+                    connections.spawn(serve_after(Box::pin(handshake), "WebSocket", open, peer, shared, shutdown))
+                }
+                Some(Wrapping::WebSocket { tls: Some(tls), origins }) => {
+                    let handshake = async move {
+                        let (stream, user) = tls.accept(stream).await?;
+                        Ok((WebSocket::accept(stream, &origins).await?, user))
+                    };
+                    connections.spawn(serve_after(
+                        Box::pin(handshake),
+                        "TLS or WebSocket",
+                        open,
+                        peer,
+                        shared,
+                        shutdown,
+                    ))
+                }
             };
         }
-        drop((self.socket, self.secure));
+        drop((self.socket, self.secure, self.websocket));
         if timeout(SHUTDOWN_TIME, async { while connections.join_next().await.is_some() {} }).await.is_err() {
             tracing::warn!(
                 "closing {} MQTT connections whose last messages the log has not accepted",
@@ -139,7 +196,7 @@ impl Listener {
     }
 
     /// Reaps finished connections meanwhile. No error is final: descriptors and memory come back.
-    async fn accept(&self, connections: &mut JoinSet<()>) -> ((TcpStream, SocketAddr), Option<&Tls>) {
+    async fn accept(&self, connections: &mut JoinSet<()>) -> ((TcpStream, SocketAddr), Option<&Wrapping>) {
         let mut has_warned = false;
         loop {
             let accepted = if self.monitor.counters.connections.load(Relaxed) < self.max_sockets {
@@ -149,7 +206,7 @@ impl Listener {
                         resume_panic(ended);
                         continue;
                     }
-                    accepted = self.accept_on_either_port() => accepted,
+                    accepted = self.accept_on_any_port() => accepted,
                 }
             } else {
                 Err(io::Error::other(Ending::Crowded(self.max_sockets).to_string()))
@@ -167,13 +224,20 @@ impl Listener {
         }
     }
 
-    async fn accept_on_either_port(&self) -> io::Result<((TcpStream, SocketAddr), Option<&Tls>)> {
-        let Some((secure, tls)) = &self.secure else { return Ok((self.socket.accept().await?, None)) };
+    async fn accept_on_any_port(&self) -> io::Result<((TcpStream, SocketAddr), Option<&Wrapping>)> {
         tokio::select! {
             accepted = self.socket.accept() => Ok((accepted?, None)),
-            accepted = secure.accept() => Ok((accepted?, Some(tls))),
+            accepted = accept_wrapped(self.secure.as_ref()) => accepted,
+            accepted = accept_wrapped(self.websocket.as_ref()) => accepted,
         }
     }
+}
+
+async fn accept_wrapped(
+    port: Option<&(TcpListener, Wrapping)>,
+) -> io::Result<((TcpStream, SocketAddr), Option<&Wrapping>)> {
+    let Some((socket, wrapping)) = port else { return std::future::pending().await };
+    Ok((socket.accept().await?, Some(wrapping)))
 }
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
@@ -183,15 +247,16 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(ACCEPT_BACKLOG)
 }
 
-async fn serve_tls(
-    tls: Tls,
-    stream: TcpStream,
+/// `handshake` gives the stream, and the name in the client's certificate.
+async fn serve_after<S: AsyncRead + AsyncWrite + Unpin>(
+    handshake: impl Future<Output = io::Result<(S, Option<String>)>>,
+    protocol: &'static str,
     mut open: Open,
     peer: SocketAddr,
     shared: Arc<Shared>,
     shutdown: CancellationToken,
 ) {
-    let handshake = Box::pin(async { timeout(CONNECT_TIME, tls.accept(stream)).await? });
+    let handshake = Box::pin(async { timeout(CONNECT_TIME, handshake).await? });
     match shutdown.run_until_cancelled(handshake).await.map(|done| done.map(|(stream, user)| (Box::new(stream), user)))
     {
         Some(Ok((stream, user))) => {
@@ -200,7 +265,7 @@ async fn serve_tls(
         }
         // A load balancer's probe connects and leaves.
         Some(Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => {
-            tracing::warn!(%peer, "closing an MQTT connection: its TLS handshake failed: {error}");
+            tracing::warn!(%peer, "closing an MQTT connection: its {protocol} handshake failed: {error}");
         }
         _ => {}
     }

@@ -32,6 +32,10 @@ pub(crate) struct Outbox {
     failure: Option<LogError>,
     /// Ready for the socket.
     pub unsent: Vec<u8>,
+    /// How much of that is messages for a subscriber.
+    pub delivery_bytes: usize,
+    /// QoS 1 messages that wait for the log.
+    pub unanswered: usize,
 }
 
 /// A batch that the log has and the client has not heard about.
@@ -39,6 +43,7 @@ struct Flight {
     receipt: Option<Receipt>,
     bytes: usize,
     acknowledgements: Vec<u8>,
+    at_least_once: usize,
     exactly_once: Vec<u16>,
 }
 
@@ -81,6 +86,7 @@ impl Outbox {
                 self.unsent.append(&mut flight.acknowledgements);
             }
             self.flight_bytes -= flight.bytes;
+            self.unanswered -= flight.at_least_once;
             self.flights.pop_front();
         }
         self.flights.shrink_to(4);
@@ -92,8 +98,11 @@ impl Outbox {
     pub fn poll_write(&mut self, context: &mut Context<'_>, stream: &mut (impl AsyncWrite + Unpin)) -> Poll<()> {
         while !self.unsent.is_empty() {
             match ready!(Pin::new(&mut *stream).poll_write(context, &self.unsent)) {
-                Ok(written) if 0 < written && written < self.unsent.len() => _ = self.unsent.drain(..written),
-                _ => self.unsent = Vec::new(),
+                Ok(written) if 0 < written && written < self.unsent.len() => {
+                    self.unsent.drain(..written);
+                    self.delivery_bytes = self.delivery_bytes.saturating_sub(written);
+                }
+                _ => (self.unsent, self.delivery_bytes) = Default::default(),
             }
         }
         Pin::new(stream).poll_flush(context).map(drop)
@@ -104,7 +113,7 @@ impl Outbox {
     }
 
     pub fn is_clogged(&self) -> bool {
-        self.unsent.len() >= MAX_UNSENT_BYTES
+        self.unsent.len() >= MAX_UNSENT_BYTES + self.delivery_bytes
     }
 
     pub fn failure(&self) -> Option<&LogError> {
@@ -113,10 +122,11 @@ impl Outbox {
 
     fn launch(&mut self, batch: Batch, credit: Credit, intake: &dyn Intake) {
         let bytes = charge(&batch);
-        let Batch { records, acknowledgements, exactly_once } = batch;
+        let Batch { records, acknowledgements, at_least_once, exactly_once, .. } = batch;
+        self.unanswered += at_least_once;
         let receipt = (!records.is_empty()).then(|| intake.append(records, credit));
         self.flight_bytes += bytes;
-        self.flights.push_back(Flight { receipt, bytes, acknowledgements, exactly_once });
+        self.flights.push_back(Flight { receipt, bytes, acknowledgements, at_least_once, exactly_once });
     }
 }
 

@@ -8,18 +8,18 @@ use ropeway_core::{Records, Time};
 
 use crate::{
     access::Access,
+    broker::Link,
     budget::FREE_BYTES,
     ending::Ending,
     frame::{self, Frame, SizeLimit},
-    handshake::Will,
+    handshake::{RECEIVE_MAXIMUM, Will},
     publish::{Aliases, Publish},
 };
 
 const PACKET_ID_NOT_FOUND: u8 = 0x92;
-const NOT_AUTHORIZED: u8 = 0x87;
 
-#[derive(Debug)]
 pub(crate) struct Protocol {
+    pub link: Link,
     pub version: ProtocolVersion,
     pub limit: SizeLimit,
     pub access: Access,
@@ -40,6 +40,11 @@ pub(crate) struct Batch {
     pub acknowledgements: Vec<u8>,
     /// The packet ids that these records added to [`Protocol::unreleased`].
     pub exactly_once: Vec<u16>,
+    /// How many QoS 1 messages it has, and how many earlier ones wait for the log.
+    pub at_least_once: usize,
+    pub earlier_unanswered: usize,
+    /// What its messages add to the retained ones.
+    pub retained_bytes: usize,
 }
 
 impl Protocol {
@@ -103,19 +108,35 @@ impl Protocol {
             let (ending, qos, packet_id) = (Ending::forbidden(publish.topic), publish.qos, publish.packet_id);
             return self.refuse(ending, qos, packet_id, batch);
         }
-        match publish.qos {
+        let Publish { qos, packet_id, .. } = publish;
+        if qos == 2 && self.unreleased.contains(&packet_id) {
+            batch.acknowledgements.extend_from_slice(&frame::acknowledgement(frame::PUBREC, packet_id));
+            return Ok(());
+        }
+        let unanswered = batch.earlier_unanswered + batch.at_least_once + self.unreleased.len();
+        if unanswered >= RECEIVE_MAXIMUM.into() && qos > 0 && self.version == ProtocolVersion::MQTT5 {
+            return Err(Ending::ReceiveMaximum(RECEIVE_MAXIMUM));
+        }
+        let sign = |attributes: &mut _| self.link.sign(qos, packet_id, attributes, &mut batch.records);
+        let record = publish.signed_record(now, attributes, sign);
+        if record.retain
+            && let Err(limit) = self.link.broker.check_retained(&record, &mut batch.retained_bytes)
+        {
+            return self.refuse(Ending::RetainedQuota(limit), qos, packet_id, batch);
+        }
+        batch.records.push(&record);
+        match qos {
             0 => {}
-            1 => batch.acknowledgements.extend_from_slice(&frame::acknowledgement(frame::PUBACK, publish.packet_id)),
+            1 => {
+                batch.acknowledgements.extend_from_slice(&frame::acknowledgement(frame::PUBACK, packet_id));
+                batch.at_least_once += 1;
+            }
             _ => {
-                batch.acknowledgements.extend_from_slice(&frame::acknowledgement(frame::PUBREC, publish.packet_id));
-                let is_resend = !self.unreleased.insert(publish.packet_id);
-                if is_resend {
-                    return Ok(());
-                }
-                batch.exactly_once.push(publish.packet_id);
+                batch.acknowledgements.extend_from_slice(&frame::acknowledgement(frame::PUBREC, packet_id));
+                self.unreleased.insert(packet_id);
+                batch.exactly_once.push(packet_id);
             }
         }
-        batch.records.push(&publish.record(now, attributes));
         Ok(())
     }
 
@@ -130,7 +151,8 @@ impl Protocol {
             tracing::warn!("refusing a client's message: {ending}");
         }
         let (kind, [high, low]) = (if qos == 1 { frame::PUBACK } else { frame::PUBREC }, packet_id.to_be_bytes());
-        batch.acknowledgements.extend_from_slice(&[kind, 3, high, low, NOT_AUTHORIZED]);
+        let reason_code = ending.reason_code().unwrap_or(v5::DisconnectReasonCode::UnspecifiedError);
+        batch.acknowledgements.extend_from_slice(&[kind, 3, high, low, reason_code as u8]);
         Ok(())
     }
 
@@ -139,6 +161,9 @@ impl Protocol {
             (&[frame::PUBREL, 2, high, low], _) if [high, low] != [0, 0] => {
                 self.release(u16::from_be_bytes([high, low]), batch);
                 Ok(())
+            }
+            (&[first_byte @ (frame::PUBACK | frame::PUBREC | frame::PUBCOMP), 2, high, low], _) => {
+                self.link.answer(first_byte, u16::from_be_bytes([high, low]), false)
             }
             (_, ProtocolVersion::MQTT3) => self.control_v3(frame::decode(v3::Codec::default(), packet)?, batch, output),
             (_, ProtocolVersion::MQTT5) => self.control_v5(frame::decode(v5::Codec::default(), packet)?, batch, output),
@@ -151,13 +176,11 @@ impl Protocol {
         match packet {
             Packet::PublishRelease { packet_id } => self.release(packet_id.get(), batch),
             Packet::PingRequest => reply(Packet::PingResponse),
-            Packet::Subscribe { packet_id, topic_filters } => {
-                reply(Packet::SubscribeAck {
-                    packet_id,
-                    status: vec![v3::SubscribeReturnCode::Failure; topic_filters.len()],
-                });
+            Packet::Subscribe { packet_id, topic_filters } => reply(self.subscribe_v3(packet_id, &topic_filters)?),
+            Packet::Unsubscribe { packet_id, topic_filters } => {
+                self.unsubscribe(&topic_filters)?;
+                reply(Packet::UnsubscribeAck { packet_id });
             }
-            Packet::Unsubscribe { packet_id, .. } => reply(Packet::UnsubscribeAck { packet_id }),
             Packet::Disconnect => return Err(self.disconnect(&v5::Disconnect::default())),
             other => return Err(unexpected(other.packet_type())),
         }
@@ -170,22 +193,17 @@ impl Protocol {
         match packet {
             Packet::PublishRelease(release) => self.release(release.packet_id.get(), batch),
             Packet::PingRequest => reply(Packet::PingResponse),
-            Packet::Subscribe(subscribe) => reply(Packet::SubscribeAck(v5::SubscribeAck {
-                packet_id: subscribe.packet_id,
-                properties: Vec::new(),
-                reason_string: None,
-                status: (subscribe.topic_filters.iter())
-                    .map(|(filter, _)| match self.access.may_subscribe(filter) {
-                        true => v5::SubscribeAckReason::ImplementationSpecificError,
-                        false => v5::SubscribeAckReason::NotAuthorized,
-                    })
-                    .collect(),
-            })),
+            Packet::PublishAck(answer) => self.link.answer(frame::PUBACK, answer.packet_id.get(), false)?,
+            Packet::PublishReceived(answer) => {
+                self.link.answer(frame::PUBREC, answer.packet_id.get(), answer.reason_code as u8 >= 0x80)?;
+            }
+            Packet::PublishComplete(answer) => self.link.answer(frame::PUBCOMP, answer.packet_id.get(), false)?,
+            Packet::Subscribe(subscribe) => reply(self.subscribe_v5(&subscribe)?),
             Packet::Unsubscribe(unsubscribe) => reply(Packet::UnsubscribeAck(v5::UnsubscribeAck {
                 packet_id: unsubscribe.packet_id,
                 properties: Vec::new(),
                 reason_string: None,
-                status: vec![v5::UnsubscribeAckReason::NoSubscriptionExisted; unsubscribe.topic_filters.len()],
+                status: self.unsubscribe(&unsubscribe.topic_filters)?,
             })),
             Packet::Disconnect(disconnect) => return Err(self.disconnect(&disconnect)),
             other => return Err(unexpected(other.packet_type())),
@@ -194,7 +212,11 @@ impl Protocol {
     }
 
     fn release(&mut self, packet_id: u16, batch: &mut Batch) {
-        if self.unreleased.remove(&packet_id) || self.version == ProtocolVersion::MQTT3 {
+        let was_unreleased = self.unreleased.remove(&packet_id);
+        if was_unreleased {
+            self.link.release(packet_id, &mut batch.records);
+        }
+        if was_unreleased || self.version == ProtocolVersion::MQTT3 {
             batch.acknowledgements.extend_from_slice(&frame::acknowledgement(frame::PUBCOMP, packet_id));
         } else {
             let [high, low] = packet_id.to_be_bytes();

@@ -1,5 +1,7 @@
 //! PUBLISH, parsed in place. The codec would allocate for each one, and checks neither topics nor aliases.
 
+use std::time::Duration;
+
 use foldhash::HashMap;
 use ropeway_core::{Attribute, Attributes, Record, Time};
 
@@ -17,7 +19,7 @@ const MESSAGE_EXPIRY: u8 = 0x02;
 const CONTENT_TYPE: u8 = 0x03;
 const RESPONSE_TOPIC: u8 = 0x08;
 const CORRELATION_DATA: u8 = 0x09;
-const TOPIC_ALIAS: u8 = 0x23;
+pub(crate) const TOPIC_ALIAS: u8 = 0x23;
 const USER_PROPERTY: u8 = 0x26;
 
 #[derive(Debug)]
@@ -61,12 +63,24 @@ impl<'a> Publish<'a> {
     /// `attributes` is scratch space.
     #[inline]
     pub fn record(&self, arrival: Time, attributes: &'a mut Vec<u8>) -> Record<'a> {
+        self.signed_record(arrival, attributes, |_| {})
+    }
+
+    /// `sign` may add attributes after the properties.
+    #[inline]
+    pub fn signed_record(
+        &self,
+        arrival: Time,
+        attributes: &'a mut Vec<u8>,
+        sign: impl FnOnce(&mut Vec<u8>),
+    ) -> Record<'a> {
         attributes.clear();
         match self.properties {
             [[], []] => {}
             [only, []] | [[], only] => Attribute::MqttProperties(only).encode(attributes),
             both => Attribute::MqttProperties(&both.concat()).encode(attributes),
         }
+        sign(attributes);
         Record {
             arrival,
             qos: self.qos,
@@ -77,6 +91,24 @@ impl<'a> Publish<'a> {
             ..Record::default()
         }
     }
+}
+
+/// Takes `waited` off the expiry interval in a record's properties. `false` if the message has expired.
+pub(crate) fn age(properties: &mut [u8], waited: Duration) -> bool {
+    let mut fields = Fields(properties);
+    while let Ok(&[id]) = fields.take(1) {
+        _ = match id {
+            MESSAGE_EXPIRY => break,
+            PAYLOAD_FORMAT => fields.take(1),
+            USER_PROPERTY => fields.binary().and_then(|_| fields.binary()),
+            _ => fields.binary(),
+        };
+    }
+    let at = properties.len() - fields.0.len();
+    let Some(interval) = properties[at..].first_chunk_mut() else { return true };
+    let (seconds, waited) = (u32::from_be_bytes(*interval), waited.as_secs().try_into().unwrap_or(u32::MAX));
+    *interval = seconds.saturating_sub(waited).max(1).to_be_bytes();
+    waited < seconds.max(1)
 }
 
 /// One connection's topic aliases.

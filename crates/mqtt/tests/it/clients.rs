@@ -49,7 +49,7 @@ async fn rumqttc_learns_our_limits_and_publishes_by_alias_at_every_qos_in_mqtt_5
     let (client, mut events) = AsyncClient::new(MqttOptions::new("", "127.0.0.1", broker.address.port()), MESSAGES);
     let Ok(Event::Incoming(Packet::ConnAck(connack))) = in_time(events.poll()).await else { panic!("no CONNACK") };
     let limits = connack.properties.unwrap();
-    assert_eq!((limits.receive_max, limits.max_packet_size), (Some(65_534), Some(MIB as u32 + 1024)));
+    assert_eq!((limits.receive_max, limits.max_packet_size), (Some(16_384), Some(MIB as u32 + 1024)));
     assert!(limits.assigned_client_identifier.unwrap().starts_with("ropeway-"));
 
     for (level, payload) in expected() {

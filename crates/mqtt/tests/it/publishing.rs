@@ -104,25 +104,6 @@ async fn aliases_are_resolved_and_other_properties_kept() {
 }
 
 #[tokio::test]
-async fn a_subscription_is_refused_and_the_connection_lives_on() {
-    let broker = Broker::start().await;
-    let filter = string("lift/#");
-    let mut old = V4.to(&broker).await;
-    old.send(packet(0x82, &[&[0, 5], &filter, &[1], &filter, &[0]])).await;
-    old.expect([0x90, 4, 0, 5, 0x80, 0x80]).await;
-    old.send(packet(0xA2, &[&[0, 6], &filter])).await;
-    old.expect([0xB0, 2, 0, 6]).await;
-    old.ping().await;
-
-    let mut new = V5.to(&broker).await;
-    new.send(packet(0x82, &[&[0, 5, 0], &filter, &[1]])).await;
-    new.expect([0x90, 4, 0, 5, 0, 0x83]).await;
-    new.send(packet(0xA2, &[&[0, 6, 0], &filter])).await;
-    new.expect([0xB0, 4, 0, 6, 0, 0x11]).await;
-    new.ping().await;
-}
-
-#[tokio::test]
 async fn a_shutdown_sends_the_outstanding_acknowledgements_and_then_closes() {
     let broker = Broker::start().await;
     broker.log.hold();

@@ -68,9 +68,13 @@ impl Client {
     pub async fn next(&mut self) -> Option<Vec<u8>> {
         let mut packet = vec![0; 2];
         in_time(self.stream.read_exact(&mut packet)).await.ok()?;
-        assert!(packet[1] < 0x80, "the listener sends only short packets");
-        packet.resize(2 + usize::from(packet[1]), 0);
-        in_time(self.stream.read_exact(&mut packet[2..])).await.unwrap();
+        while packet[packet.len() - 1] >= 0x80 {
+            packet.push(in_time(self.stream.read_u8()).await.unwrap());
+        }
+        let (start, length) =
+            (packet.len(), packet[1..].iter().rfold(0, |high, &low| high << 7 | usize::from(low & 0x7F)));
+        packet.resize(start + length, 0);
+        in_time(self.stream.read_exact(&mut packet[start..])).await.unwrap();
         Some(packet)
     }
 

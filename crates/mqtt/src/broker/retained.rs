@@ -1,0 +1,60 @@
+//! The last retained message of each topic.
+
+use std::{collections::BTreeMap, ops::Bound};
+
+use foldhash::HashMap;
+use ropeway_core::Record;
+
+const OVERHEAD_BYTES: usize = 128;
+
+#[derive(Default)]
+pub(super) struct Retained {
+    offsets: BTreeMap<Box<[u8]>, u64>,
+    /// Encoded, by offset.
+    records: HashMap<u64, Box<[u8]>>,
+    bytes: usize,
+}
+
+impl Retained {
+    /// An empty payload only removes.
+    pub fn keep(&mut self, record: &Record<'_>) {
+        self.bytes -= self.of_topic(record.topic).map_or(0, |old| cost(&old));
+        if let Some(old) = self.offsets.remove(record.topic) {
+            self.records.remove(&old);
+        }
+        if !record.payload.is_empty() {
+            let mut encoded = Vec::new();
+            record.encode(&mut encoded);
+            self.offsets.insert(record.topic.into(), record.offset.0);
+            self.records.insert(record.offset.0, encoded.into());
+            self.bytes += cost(record);
+        }
+    }
+
+    /// By how much keeping `record` would raise [`Retained::bytes`].
+    pub fn growth(&self, record: &Record<'_>) -> usize {
+        cost(record).saturating_sub(self.of_topic(record.topic).map_or(0, |old| cost(&old)))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn at(&self, offset: u64) -> Option<Record<'_>> {
+        Some(Record::parse(self.records.get(&offset)?)?.0)
+    }
+
+    /// By topic.
+    pub fn starting_at<'a>(&'a self, topic: &[u8]) -> impl Iterator<Item = Record<'a>> + use<'a> {
+        let offsets = self.offsets.range::<[u8], _>((Bound::Included(topic), Bound::Unbounded));
+        offsets.filter_map(|(_, &offset)| self.at(offset))
+    }
+
+    fn of_topic(&self, topic: &[u8]) -> Option<Record<'_>> {
+        self.at(*self.offsets.get(topic)?)
+    }
+}
+
+fn cost(record: &Record<'_>) -> usize {
+    record.encoded_len() + record.topic.len() + OVERHEAD_BYTES
+}
