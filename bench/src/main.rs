@@ -1,5 +1,6 @@
 //! Benchmarks that drive the built binary beside its peers. Run them with `cargo xtask bench`.
 
+mod flow;
 mod mongodb;
 mod mqtt;
 mod report;
@@ -25,8 +26,12 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Benchmark {
+    /// Overload with the store stopped, fairness, and many connections
+    Flow(flow::Options),
     /// MQTT intake and the SQLite store, beside rumqttd and Mosquitto
     Mqtt(mqtt::Options),
+    /// Publishers' confirm styles, and subscribers' prefetch
+    Windows,
     /// The MongoDB store, beside the server's own ceilings
     Mongodb(mongodb::Options),
 }
@@ -46,7 +51,9 @@ fn main() -> Result<()> {
     };
     ensure!(setup.ropeway.is_file(), "{} is not built: run `cargo xtask bench`", setup.ropeway.display());
     match &arguments.benchmark {
+        Benchmark::Flow(options) => flow::run(&setup, options),
         Benchmark::Mqtt(options) => mqtt::run(&setup, options),
+        Benchmark::Windows => mqtt::windows::run(&setup),
         Benchmark::Mongodb(options) => mongodb::run(&setup, options),
     }
 }

@@ -1,7 +1,9 @@
 //! The `ropeway` binary: config, commands and the wiring between the other crates.
 
+mod alarms;
 mod commands;
 mod config;
+mod memory;
 mod output;
 mod service;
 mod wiring;

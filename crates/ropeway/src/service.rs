@@ -14,7 +14,7 @@ use ropeway_core::{
     status::{AlarmKind, Monitor},
 };
 use ropeway_engine::{StoreReader, StoreReaderOptions};
-use ropeway_mqtt::{Listener, ListenerOptions};
+use ropeway_mqtt::{BrokerOptions, Listener, ListenerOptions};
 use ropeway_web::Api;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
@@ -25,7 +25,11 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{info, warn};
 
-use crate::{config::Config, wiring};
+use crate::{
+    alarms,
+    config::Config,
+    wiring::{self, log::Opened},
+};
 
 /// How long a shutdown waits for the acknowledgements under way. With a full log they never come.
 const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(2);
@@ -33,6 +37,8 @@ const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(2);
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 const CLOSE_LIMIT: Duration = Duration::from_secs(5);
 const ALARM_POLL: Duration = Duration::from_millis(100);
+/// A few milliseconds of a disk's work, which is what a quiet client waits behind. A cluster needs all the credit.
+const EMBEDDED_QUEUE_BYTES: usize = 2 << 20;
 const QUIET_TIME: Duration = Duration::from_secs(2);
 
 /// One half of an instance.
@@ -65,12 +71,14 @@ impl Service {
         // First, since its lock also guards the store, and is the better explanation for a busy port.
         let opened = wiring::log::open(config, monitor.clone()).await?;
         let log = opened.log();
+        let stopping = CancellationToken::new();
+        alarms::watch(config, &opened, monitor.clone(), stopping.clone()).context("cannot start a thread")?;
 
         let http = TcpListener::bind(config.http.listen).await;
         let http = http.map_err(|error| listen_error("http", config.http.listen, &error))?;
         let mqtt = match only {
             Some(Role::Readers) => None,
-            _ => Some(bind_mqtt(config, &*log, &monitor).await?),
+            _ => Some(bind_mqtt(config, &opened, &monitor).await?),
         };
         let mirrors = match only {
             Some(Role::Readers) => Vec::new(),
@@ -88,7 +96,7 @@ impl Service {
             monitor,
             reader,
             sources: TaskTracker::new(),
-            stopping: CancellationToken::new(),
+            stopping,
         };
         if let Some(listener) = mqtt {
             info!("MQTT listening on {}", listener.local_addr());
@@ -153,16 +161,45 @@ pub fn stop_signal() -> Result<CancellationToken> {
     Ok(token)
 }
 
-async fn bind_mqtt(config: &Config, log: &dyn Log, monitor: &Arc<Monitor>) -> Result<Listener> {
+async fn bind_mqtt(config: &Config, opened: &Opened, monitor: &Arc<Monitor>) -> Result<Listener> {
+    let (log, memory) = (opened.log(), config.flow.broker_bytes());
     let address = config.mqtt.listen;
     let options = ListenerOptions {
         address,
         max_packet_bytes: config.mqtt.max_packet_size.as_u64() as usize,
-        ..Default::default()
+        max_connections: config.mqtt.max_connections as u64,
+        queue_bytes: if config.kafka_log.is_some() { usize::MAX } else { EMBEDDED_QUEUE_BYTES },
+        policy: wiring::security::policy(config)?,
+        broker: BrokerOptions {
+            sequence: if let Opened::Embedded(log) = opened { Some(log.sequence()) } else { None },
+            prefetch: config.mqtt.prefetch as u16,
+            max_subscriptions: config.mqtt.max_subscriptions,
+            max_retained_bytes: config.mqtt.max_retained_size.unwrap_or_else(|| config.flow.retained_size()).as_u64()
+                as usize,
+            memory_bytes: memory,
+        },
     };
-    Listener::bind(options, log.intake("mqtt"), Credits::new(config.flow.intake_bytes()), monitor.clone())
-        .await
-        .map_err(|error| listen_error("mqtt", address, &error))
+    let mut listener =
+        Listener::bind(options, log.intake("mqtt"), Credits::new(config.flow.intake_bytes()), monitor.clone())
+            .await
+            .map_err(|error| listen_error("mqtt", address, &error))?;
+    if let Some((tls, settings)) = wiring::security::tls(config)?.zip(config.mqtt.tls.as_ref()) {
+        let bound = listener.bind_tls(settings.listen, tls);
+        info!(
+            "MQTT over TLS listening on {}",
+            bound.map_err(|error| listen_error("mqtt.tls", settings.listen, &error))?
+        );
+    }
+    if let Some(websocket) = &config.mqtt.websocket {
+        let tls = if websocket.tls { wiring::security::tls(config)? } else { None };
+        let bound = listener.bind_websocket(websocket.listen, tls, &websocket.origins);
+        let bound = bound.map_err(|error| listen_error("mqtt.websocket", websocket.listen, &error))?;
+        info!("MQTT over WebSocket listening on {bound}");
+    }
+    if config.mqtt.users_file.is_some() && !address.ip().to_canonical().is_loopback() {
+        warn!("passwords sent to {address} cross the network unencrypted; prefer [mqtt.tls]");
+    }
+    Ok(listener)
 }
 
 async fn start_store_reader(config: &Config, log: &Arc<dyn Log>, monitor: &Arc<Monitor>) -> Result<StoreReader> {
@@ -188,6 +225,8 @@ fn listen_error(section: &str, address: SocketAddr, error: &io::Error) -> anyhow
             "cannot listen on {address}: the port is already in use; stop the program that has it, or set another \
              `listen` under [{section}]"
         ),
+        // Not the system's: recovering the sessions failed.
+        io::ErrorKind::Other => anyhow!("{error}"),
         _ => anyhow!("cannot listen on {address}: {error}; check `listen` under [{section}]"),
     }
 }

@@ -6,6 +6,8 @@ pub mod ledger;
 pub mod kafka;
 pub mod mongodb;
 pub mod log_conformance;
+pub mod overload;
+pub mod packets;
 pub mod process;
 pub mod publisher;
 pub mod store_conformance;

@@ -4,6 +4,7 @@ mod check;
 mod dead_letters;
 mod demo;
 mod init;
+mod passwd;
 mod query;
 mod run;
 mod simulate;
@@ -36,6 +37,8 @@ pub enum Command {
     /// Messages that could not become readings
     #[command(subcommand)]
     DeadLetters(dead_letters::DeadLetters),
+    /// Set an MQTT user's password, generate device tokens, or remove users
+    Passwd(passwd::Passwd),
     /// Publish a standard load over MQTT and report the acknowledged rate
     Simulate(simulate::Simulate),
 }
@@ -52,6 +55,7 @@ impl Command {
             Self::Query(query) => query.execute(&config()?).await,
             Self::Try(trial) => trial.execute(&config()?),
             Self::DeadLetters(dead_letters) => dead_letters.execute(&config()?).await,
+            Self::Passwd(passwd) => passwd.execute(&config()?),
             Self::Simulate(simulate) => simulate.execute(&config()?).await,
         }
     }

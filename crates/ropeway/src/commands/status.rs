@@ -8,8 +8,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use ropeway_core::status::{Alarm, BacklogStatus};
-use serde::Deserialize;
+use ropeway_core::{
+    flow::{Flow, FlowStatus},
+    status::{Alarm, BacklogStatus},
+};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
@@ -88,6 +91,11 @@ fn fetch(address: SocketAddr) -> Result<Sample> {
     })
 }
 
+/// As the API spells it.
+fn word(variant: impl Serialize) -> String {
+    json!(variant).as_str().unwrap_or_default().to_owned()
+}
+
 impl Sample {
     fn describe(&self, previous: Option<&Self>) -> Result<Vec<String>> {
         let mut lines = Vec::new();
@@ -99,7 +107,20 @@ impl Sample {
             });
             line(label, format!("{}{unit}{}", self.counter(key), rate.unwrap_or_default()));
         }
-        line("connections", self.counter("connections").to_string());
+        if let [delivered, skipped] = ["delivered", "skipped"].map(|key| self.counter(key))
+            && delivered + skipped > 0
+        {
+            line("delivered", format!("{delivered} messages to subscribers, {skipped} skipped"));
+        }
+        let flow = Option::<FlowStatus>::deserialize(&self.status["flow"])?.unwrap_or_default();
+        let states: Vec<_> = flow.connections.iter().map(|(state, count)| format!("{count} {}", word(state))).collect();
+        let states = if states.is_empty() { String::new() } else { format!(" ({})", states.join(", ")) };
+        line("connections", format!("{}{states}", self.counter("connections")));
+        for (label, flows) in [("stage", flow.stages), ("client", flow.most_waiting)] {
+            for Flow { name, state, waiting } in flows {
+                line(label, format!("{name}: {}, waiting {:.0}%", word(state), waiting * 100.0));
+            }
+        }
         let backlog = match Option::<BacklogStatus>::deserialize(&self.status["backlog"])? {
             None => "not known yet".to_owned(),
             Some(BacklogStatus { messages: 0, .. }) => "0 messages".to_owned(),
@@ -111,7 +132,7 @@ impl Sample {
             line("alarms", "none".to_owned());
         }
         for Alarm { kind, subject, message, since, .. } in alarms {
-            line("ALARM", format!("{} ({subject}) since {since}: {message}", json!(kind).as_str().unwrap_or_default()));
+            line("ALARM", format!("{} ({subject}) since {since}: {message}", word(kind)));
         }
         Ok(lines)
     }

@@ -1,9 +1,11 @@
 //! `ropeway.toml`. Every key is optional, and every mistake is reported with its line.
 
 mod environment;
+mod flow;
 mod kafka;
 mod listen;
 pub mod log;
+mod security;
 mod source;
 mod sources;
 pub mod store;
@@ -16,13 +18,13 @@ use std::{
     sync::Arc,
 };
 
-use bytesize::ByteSize;
 use indexmap::IndexMap;
 use ropeway_decode::{StreamConfig, Streams, TopicFilter};
 use ropeway_kafka::{ClusterConfig, KafkaLogOptions};
 use serde::Deserialize;
 
 use self::{
+    flow::FlowConfig,
     kafka::Clusters,
     listen::{HttpConfig, MqttConfig},
     log::LogConfig,
@@ -34,10 +36,6 @@ use crate::Usage;
 
 pub const DEFAULT_PATH: &str = "ropeway.toml";
 
-const MIN_MEMORY: ByteSize = ByteSize::mib(16);
-/// A message is held whole by the listener, the log, a decoder and the store.
-const PACKETS_IN_MEMORY: u64 = 4;
-const MAX_INTAKE_BYTES: u64 = 32 << 20;
 const MAX_WORKERS: usize = 1024;
 
 /// A config that has passed every check that needs no service.
@@ -73,13 +71,6 @@ struct File {
     store: StoreConfig,
     workers: WorkersConfig,
     streams: IndexMap<String, StreamConfig>,
-}
-
-#[derive(Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a [flow] section")]
-pub struct FlowConfig {
-    #[serde(deserialize_with = "values::size")]
-    pub memory_limit: ByteSize,
 }
 
 #[derive(Deserialize)]
@@ -134,8 +125,9 @@ impl Config {
 
 impl File {
     fn into_config(self, path: Option<&Path>) -> Result<Config, Invalid> {
-        let Self { data_dir, ignore, mqtt, http, flow, log, kafka, sources, mut store, workers, streams } = self;
+        let Self { data_dir, ignore, mut mqtt, http, flow, log, kafka, sources, mut store, workers, streams } = self;
         mqtt.validate()?;
+        mqtt.locate_files(path);
         http.validate()?;
         flow.validate(mqtt.max_packet_size)?;
         log.validate()?;
@@ -165,41 +157,6 @@ fn resolve_data_dir(dir: &Path, config: Option<&Path>) -> Result<PathBuf, Invali
     }
     let base = config.and_then(Path::parent).unwrap_or(Path::new(""));
     std::path::absolute(base.join(dir)).map_err(|error| invalid(format!("cannot locate data_dir: {error}")))
-}
-
-impl FlowConfig {
-    pub fn reader_bytes(&self) -> usize {
-        (self.memory_limit.as_u64() / 2) as usize
-    }
-
-    /// Credits come back at every sync, so more than a few syncs' worth buys no speed.
-    pub fn intake_bytes(&self) -> usize {
-        (self.memory_limit.as_u64() / 16).min(MAX_INTAKE_BYTES) as usize
-    }
-
-    /// For the slices of all Kafka sources together. Their copies and librdkafka take about twice as much again.
-    fn mirror_bytes(&self) -> usize {
-        (self.memory_limit.as_u64() / 32) as usize
-    }
-
-    fn validate(&self, max_packet_size: ByteSize) -> Result<(), Invalid> {
-        let (limit, for_packets) = (self.memory_limit, max_packet_size * PACKETS_IN_MEMORY);
-        if limit < MIN_MEMORY {
-            let message = format!("memory_limit of {limit} is too small to work; give it at least {MIN_MEMORY}");
-            return Err(Invalid::at(&["flow", "memory_limit"], message));
-        }
-        if limit < for_packets {
-            let message = format!("packets of {max_packet_size} need a [flow] memory_limit of at least {for_packets}");
-            return Err(Invalid::at(&["mqtt", "max_packet_size"], message));
-        }
-        Ok(())
-    }
-}
-
-impl Default for FlowConfig {
-    fn default() -> Self {
-        Self { memory_limit: ByteSize::mib(512) }
-    }
 }
 
 impl WorkersConfig {

@@ -2,6 +2,7 @@
 
 pub mod kafka;
 pub mod log;
+pub mod security;
 pub mod store;
 
 use std::path::Path;
