@@ -2,6 +2,7 @@
 
 mod peer;
 mod subscriber;
+pub mod windows;
 
 use std::{net::SocketAddr, thread, time::Duration, time::Instant};
 
@@ -43,6 +44,8 @@ enum Case {
     Single,
     /// Acknowledged, 1,000 clients × window 1, under `--only intake`
     Crowd,
+    /// Delivered to one subscriber, 8 clients × window 1,000, under `--only intake`
+    Delivered,
     /// Stored in SQLite, 8 clients × window 1,000; for the peers, delivered to one subscriber
     Stored,
 }
@@ -60,6 +63,7 @@ struct Plan {
     window: u16,
     messages: u64,
     is_stored: bool,
+    is_delivered: bool,
     /// The multiple of a peer's rate to reach.
     target: Option<(f64, Broker)>,
 }
@@ -116,9 +120,11 @@ impl Plan {
             Case::Windowed => ("Acknowledged, 8 × 1,000", 8, 1000, messages, twice_rumqttd),
             Case::Single => ("Acknowledged, 1 × 1", 1, 1, messages / 100, None),
             Case::Crowd => ("Acknowledged, 1,000 × 1", 1000, 1, messages / 10, Some((1.0, Broker::Mosquitto))),
+            Case::Delivered => ("Delivered, 8 × 1,000", 8, 1000, messages, twice_rumqttd),
             Case::Stored => ("Stored (peers: delivered), 8 × 1,000", 8, 1000, messages, twice_rumqttd),
         };
-        Self { title, clients, window, messages, is_stored: case == Case::Stored, target }
+        let (is_stored, is_delivered) = (case == Case::Stored, case == Case::Delivered);
+        Self { title, clients, window, messages, is_stored, is_delivered, target }
     }
 
     fn run_ropeway(&self, setup: &Setup, memory: &mut Memory) -> Result<Figure> {
@@ -129,7 +135,13 @@ impl Plan {
         thread::sleep(SETTLE_TIME);
         memory.idle_bytes = memory.idle_bytes.max(instance.resident_bytes()?);
 
+        let subscriber = self.is_delivered.then(|| Subscriber::start(instance.mqtt, self.messages)).transpose()?;
         let (started, mut ended) = self.publish(instance.mqtt)?;
+        if let Some(subscriber) = subscriber {
+            let delivered;
+            (delivered, ended) = subscriber.finish()?;
+            ensure!(delivered == self.messages, "sent {} messages, and {delivered} were delivered", self.messages);
+        }
         if self.is_stored {
             let status = instance.wait_for("everything to be stored", |status| {
                 status.backlog.messages == 0 && status.stored + status.dead_letters >= self.messages
@@ -148,7 +160,9 @@ impl Plan {
     }
 
     fn run_peer(&self, peer: &Peer) -> Result<Figure> {
-        let subscriber = self.is_stored.then(|| Subscriber::start(peer.address, self.messages)).transpose()?;
+        let subscriber = (self.is_stored || self.is_delivered)
+            .then(|| Subscriber::start(peer.address, self.messages))
+            .transpose()?;
         let (started, acknowledged) = self.publish(peer.address)?;
         let (messages, ended) = subscriber.map_or(Ok((self.messages, acknowledged)), Subscriber::finish)?;
         Ok(Figure {
