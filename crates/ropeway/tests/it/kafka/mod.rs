@@ -4,6 +4,7 @@ mod config;
 mod fleet;
 mod mirror;
 mod reading;
+mod subscribing;
 
 use std::{
     collections::HashMap,
