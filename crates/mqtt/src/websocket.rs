@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    net::SocketAddr,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -41,7 +42,7 @@ struct Frame {
 
 impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
     /// Browsers let any page open a WebSocket to any address, and name that page's origin. So a request that has an
-    /// origin is refused unless it is one of `origins`.
+    /// origin is refused unless it is one of `origins`, or this port itself.
     pub async fn accept(mut stream: S, origins: &[String]) -> io::Result<Self> {
         let mut request = Vec::with_capacity(1024);
         // A client waits for the response, so nothing follows the request.
@@ -181,6 +182,13 @@ fn could_be_get(request: &[u8]) -> bool {
     request.iter().zip(b"GET ").all(|(found, expected)| found == expected)
 }
 
+/// Client libraries name this very port as their origin, and it serves no page. A host name does not count: another site
+/// could point its own at us.
+fn is_own(origin: &str, host: &str) -> bool {
+    let is_literal = host.parse::<SocketAddr>().is_ok() || host.starts_with("localhost:");
+    is_literal && origin.split_once("://").is_some_and(|(_, address)| address == host)
+}
+
 /// The response that accepts `request`, or else a status and the reason.
 fn respond(request: &[u8], origins: &[String]) -> Result<String, (&'static str, String)> {
     let bad = || ("400 Bad Request", "this port takes only MQTT over WebSocket, version 13".to_owned());
@@ -191,7 +199,9 @@ fn respond(request: &[u8], origins: &[String]) -> Result<String, (&'static str, 
         let named = parsed.headers.iter().filter(move |header| header.name.eq_ignore_ascii_case(name));
         named.map(|header| str::from_utf8(header.value).unwrap_or_default())
     };
-    if let Some(origin) = values("origin").find(|origin| !origins.iter().any(|own| own.eq_ignore_ascii_case(origin))) {
+    let host = values("host").next().unwrap_or_default();
+    let is_allowed = |origin: &str| origins.iter().any(|own| own.eq_ignore_ascii_case(origin)) || is_own(origin, host);
+    if let Some(origin) = values("origin").find(|origin| !is_allowed(origin)) {
         let origin = &origin[..origin.floor_char_boundary(200)];
         return Err(("403 Forbidden", format!("the origin {origin:?} is not in `origins` under [mqtt.websocket]")));
     }

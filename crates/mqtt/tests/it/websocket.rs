@@ -15,10 +15,10 @@ async fn start() -> Broker {
 }
 
 /// Returns the head of the response.
-async fn upgrade(client: &mut Client, origin: &str) -> String {
-    let request = "GET /mqtt HTTP/1.1\r\nHost: x\r\nUpgrade: WebSocket\r\nConnection: keep-alive, Upgrade\r\n\
+async fn upgrade(client: &mut Client, headers: &str) -> String {
+    let request = "GET /mqtt HTTP/1.1\r\nUpgrade: WebSocket\r\nConnection: keep-alive, Upgrade\r\n\
         Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Protocol: a, mqtt";
-    client.send(format!("{request}\r\n{origin}\r\n")).await;
+    client.send(format!("{request}\r\n{headers}\r\n")).await;
     let mut response = Vec::new();
     while !response.ends_with(b"\r\n\r\n") {
         response.push(in_time(client.stream.read_u8()).await.unwrap());
@@ -64,8 +64,18 @@ async fn packets_may_be_split_across_frames_of_any_size_with_pings_between() {
 #[tokio::test]
 async fn only_pages_from_a_listed_origin_may_connect() {
     let broker = start().await;
-    for (origin, status) in [("https://hmi.example", 101), ("https://hmi.example.org", 403), ("null", 403), ("", 403)] {
-        let response = upgrade(&mut Client::open(&broker).await, &format!("Origin: {origin}\r\n")).await;
+    for (host, origin, status) in [
+        ("broker:8083", "https://hmi.example", 101),
+        ("broker:8083", "https://hmi.example.org", 403),
+        ("broker:8083", "null", 403),
+        ("broker:8083", "", 403),
+        ("127.0.0.1:8083", "http://127.0.0.1:8083", 101),
+        ("localhost:8083", "http://localhost:8083", 101),
+        ("localhost:8083", "http://localhost:3000", 403),
+        ("other.example:8083", "http://other.example:8083", 403),
+    ] {
+        let headers = format!("Host: {host}\r\nOrigin: {origin}\r\n");
+        let response = upgrade(&mut Client::open(&broker).await, &headers).await;
         assert!(response.starts_with(&format!("HTTP/1.1 {status}")), "{origin}: {response}");
     }
 }
