@@ -26,7 +26,10 @@ fn a_qos_2_client_that_resends_through_twenty_kills_has_each_message_stored_once
     stop.cancel();
     let sent = publisher.join().expect("the publisher panicked")?;
     instance.wait_drained()?;
-    assert_eq!(column(&instance.readings("telemetry")?, "n"), Value::from_iter(0..sent));
+    // rumqttc resends in the order of its packet ids, which wrap.
+    let mut readings = instance.readings("telemetry")?;
+    readings.sort_by_key(|reading| reading["n"].as_u64());
+    assert_eq!(column(&readings, "n"), Value::from_iter(0..sent));
     Ok(())
 }
 
