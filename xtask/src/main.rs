@@ -66,7 +66,7 @@ fn bench(arguments: &[String]) -> Result<()> {
     if name == "mqtt" {
         programs.add_conda(&MOSQUITTO)?;
         programs.add_rumqttd()?;
-    } else if name != "flow" {
+    } else if !matches!(name, "flow" | "windows") {
         programs.add_conda(&MONGODB)?;
     }
     if name == "kafka" {
