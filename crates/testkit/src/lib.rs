@@ -1,11 +1,13 @@
 //! Conformance suites and real services for tests and benchmarks.
 
 pub mod instance;
-pub mod ledger;
 #[cfg(feature = "kafka")]
 pub mod kafka;
-pub mod mongodb;
+pub mod ledger;
 pub mod log_conformance;
+pub mod mongodb;
+pub mod overload;
+pub mod packets;
 pub mod process;
 pub mod publisher;
 pub mod store_conformance;
