@@ -3,7 +3,8 @@
 mod programs;
 
 use std::{
-    env,
+    env, fs,
+    os::unix::fs::MetadataExt,
     path::Path,
     process::{Command, ExitCode},
 };
@@ -34,10 +35,16 @@ fn main() -> ExitCode {
 }
 
 fn test(arguments: &[String]) -> Result<()> {
-    let has_shared_data = workspace().join("../shared/data").is_dir();
-    if !has_shared_data {
-        ensure!(env::var_os("CI").is_none(), "../shared/data is missing, and CI may not skip the tests that read it");
-        eprintln!("../shared/data is missing: skipping the tests named shared_data");
+    let mut skipped = Vec::new();
+    for (name, can_run, need) in [
+        ("shared_data", workspace().join("../shared/data").is_dir(), "the folder ../shared/data"),
+        ("as_root", fs::metadata("/proc/self")?.uid() == 0, "root, to mount a small disk"),
+    ] {
+        if !can_run {
+            ensure!(env::var_os("CI").is_none(), "the tests named {name} need {need}, and CI may not skip them");
+            eprintln!("skipping the tests named {name}: they need {need}");
+            skipped.extend(["--skip", name]);
+        }
     }
     let mut programs = Programs::new()?;
     programs.add_conda(&MOSQUITTO)?;
@@ -50,10 +57,7 @@ fn test(arguments: &[String]) -> Result<()> {
         for_cargo.iter().any(|argument| argument.starts_with("-p") || argument.starts_with("--package"));
     let mut command = cargo(&["test", "--locked", "--no-fail-fast"]);
     command.args((!names_package).then_some("--workspace")).args(for_cargo);
-    command.args(["--", "--include-ignored"]).args(for_tests);
-    if !has_shared_data {
-        command.args(["--skip", "shared_data"]);
-    }
+    command.args(["--", "--include-ignored"]).args(for_tests).args(skipped);
     run(programs.provide(&mut command)?)
 }
 

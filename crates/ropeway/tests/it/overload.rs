@@ -33,7 +33,7 @@ fn floods_stop_at_max_size_within_the_memory_limit_and_lose_nothing() -> Result<
 
 #[test]
 #[ignore = "needs root, to mount a small disk"]
-fn a_filling_disk_stops_intake_while_the_store_still_has_room_to_drain() -> Result<()> {
+fn as_root_a_filling_disk_stops_intake_while_the_store_still_has_room_to_drain() -> Result<()> {
     let disk = SmallDisk::mount(48 * MIB)?;
     let outcome = Overload { max_size: 10_240 * MIB, ..SHORT }.run(BINARY.as_ref(), disk.path())?;
     assert_eq!(outcome.alarm, AlarmKind::Disk);
@@ -43,7 +43,7 @@ fn a_filling_disk_stops_intake_while_the_store_still_has_room_to_drain() -> Resu
 
 #[test]
 #[ignore = "needs root, to mount a small disk"]
-fn the_disk_alarm_clears_by_giving_up_finished_segments() -> Result<()> {
+fn as_root_the_disk_alarm_clears_by_giving_up_finished_segments() -> Result<()> {
     let disk = SmallDisk::mount(32 * MIB)?;
     let mut instance = Instance::new_in(disk.path(), BINARY, "")?;
     instance.run(&[])?;
@@ -55,7 +55,7 @@ fn the_disk_alarm_clears_by_giving_up_finished_segments() -> Result<()> {
 
 #[test]
 #[ignore = "needs root, to mount a small disk"]
-fn publishers_stay_blocked_until_both_alarms_clear_and_the_store_drains_throughout() -> Result<()> {
+fn as_root_publishers_stay_blocked_until_both_alarms_clear_and_the_store_drains_throughout() -> Result<()> {
     let disk = SmallDisk::mount(64 * MIB)?;
     let config = "flow = { memory_limit = \"48MiB\", disk_reserve = \"32MiB\" }";
     let mut instance = Instance::new_in(disk.path(), BINARY, config)?;
