@@ -95,6 +95,22 @@ impl<'a> Publish<'a> {
 
 /// Takes `waited` off the expiry interval in a record's properties. `false` if the message has expired.
 pub(crate) fn age(properties: &mut [u8], waited: Duration) -> bool {
+    let at = find_expiry(properties);
+    let Some(interval) = properties[at..].first_chunk_mut() else { return true };
+    let (seconds, waited) = (u32::from_be_bytes(*interval), waited.as_secs().try_into().unwrap_or(u32::MAX));
+    *interval = seconds.saturating_sub(waited).max(1).to_be_bytes();
+    waited < seconds.max(1)
+}
+
+/// When `record` expires, in nanoseconds, if it does.
+pub(crate) fn expires(record: &Record<'_>) -> Option<i64> {
+    let Some(Attribute::MqttProperties(properties)) = { record.attributes }.next() else { return None };
+    let seconds = u32::from_be_bytes(*properties[find_expiry(properties)..].first_chunk()?);
+    Some(record.arrival.0.saturating_add(i64::from(seconds.max(1)) * 1_000_000_000))
+}
+
+/// Where the expiry interval starts, or else the end.
+fn find_expiry(properties: &[u8]) -> usize {
     let mut fields = Fields(properties);
     while let Ok(&[id]) = fields.take(1) {
         _ = match id {
@@ -104,11 +120,7 @@ pub(crate) fn age(properties: &mut [u8], waited: Duration) -> bool {
             _ => fields.binary(),
         };
     }
-    let at = properties.len() - fields.0.len();
-    let Some(interval) = properties[at..].first_chunk_mut() else { return true };
-    let (seconds, waited) = (u32::from_be_bytes(*interval), waited.as_secs().try_into().unwrap_or(u32::MAX));
-    *interval = seconds.saturating_sub(waited).max(1).to_be_bytes();
-    waited < seconds.max(1)
+    properties.len() - fields.0.len()
 }
 
 /// One connection's topic aliases.

@@ -17,6 +17,9 @@ pub(super) struct Stretch {
     /// A message counts once for each filter that it matched. Those not found again were skipped.
     pub matches: u64,
     has_gap: bool,
+    /// It was put back, so what follows it may have been delivered.
+    #[serde(default)]
+    is_restored: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -24,7 +27,7 @@ pub(super) struct Backlog(VecDeque<Stretch>);
 
 impl Stretch {
     pub fn new(Range { start, end }: Range<u64>, matches: u64) -> Self {
-        Self { start, end, matches, has_gap: false }
+        Self { start, end, matches, has_gap: false, is_restored: false }
     }
 }
 
@@ -40,7 +43,9 @@ impl Backlog {
     /// One commit's stretches may come in any order. One with a gap is not extended, so that it ends and is reported.
     pub fn push(&mut self, mut new: Stretch) {
         let mut is_full = self.0.len() >= MAX_STRETCHES;
-        while let Some(last) = self.0.pop_back_if(|last| !last.has_gap && (is_full || new.start <= last.end)) {
+        while let Some(last) =
+            self.0.pop_back_if(|last| !last.has_gap && !last.is_restored && (is_full || new.start <= last.end))
+        {
             is_full = false;
             new = Stretch::new(last.start.min(new.start)..last.end.max(new.end), last.matches + new.matches);
         }
@@ -51,21 +56,22 @@ impl Backlog {
     pub fn restore(&mut self, offset: u64) {
         match self.0.front_mut() {
             Some(next) if next.start == offset + 1 => (next.start, next.matches) = (offset, next.matches + 1),
-            _ => self.0.push_front(Stretch::new(offset..offset + 1, 1)),
+            _ => self.0.push_front(Stretch { is_restored: true, ..Stretch::new(offset..offset + 1, 1) }),
         }
     }
 
-    /// Shows `take` each record until it stops at one. It returns how many filters matched.
+    /// Shows `take` each record before `before` until it stops at one. It returns how many filters matched.
     pub fn drain(
         &mut self,
         passages: &Passages<'_>,
+        before: u64,
         skipped: &mut u64,
         mut take: impl FnMut(&Record<'_>) -> Result<u64, Stop>,
     ) -> Result<(), Stop> {
-        while let Some(stretch) = self.0.front_mut() {
+        while let Some(stretch) = self.0.front_mut().filter(|stretch| stretch.start < before) {
             let chunk = passages.find(stretch.start..stretch.end)?;
             stretch.has_gap |= chunk.has_gap;
-            let end = stretch.end.min(chunk.offsets.end);
+            let end = stretch.end.min(chunk.offsets.end).min(before);
             for record in chunk.records_from(stretch.start).take_while(|record| record.offset.0 < end) {
                 stretch.start = record.offset.0;
                 stretch.matches = stretch.matches.saturating_sub(take(&record)?);

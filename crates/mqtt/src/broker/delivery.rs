@@ -1,4 +1,4 @@
-//! What a subscriber is sent next: unfinished messages, retained ones, its own backlog, and its share of its groups'.
+//! What a subscriber is sent next: unfinished messages, its own backlog and retained ones, and its share of its groups'.
 
 use std::ops::Range;
 
@@ -60,16 +60,24 @@ impl Delivery<'_> {
         let session = sessions.get(key);
         self.resend(session, retained, &passages, *head)?;
         let Session { name, subscriptions, backlog, window, .. } = session;
-        subscriptions.iter_mut().try_for_each(|subscription| self.send_retained(subscription, window, retained))?;
-
-        let mut skipped = 0;
-        let drained = backlog.drain(&passages, &mut skipped, |record| {
-            let own = subscriptions.iter().filter(|own| own.group.is_none() && own.since <= record.offset.0);
+        // Retained messages take the place in the backlog at which they were asked for, or they would overtake older ones.
+        let place = |subscription: &Subscription| subscription.retained.as_ref().map(|&(_, before)| before);
+        loop {
+            let (next_place, mut skipped) = (subscriptions.iter().filter_map(place).min(), 0);
+            let drained = backlog.drain(&passages, next_place.unwrap_or(u64::MAX), &mut skipped, |record| {
+                let own = subscriptions.iter().filter(|own| own.group.is_none() && own.since <= record.offset.0);
+                self.spend(subscriptions.len())?;
+                self.offer(record, &name.text, own.map(|own| (own.text.as_str(), own)), window)
+            });
+            self.outcome.skipped += skipped;
+            drained?;
+            if next_place.is_none() {
+                break;
+            }
+            let mut due = subscriptions.iter_mut().filter(|subscription| place(subscription) == next_place);
+            due.try_for_each(|subscription| self.send_retained(subscription, window, retained))?;
             self.spend(subscriptions.len())?;
-            self.offer(record, &name.text, own.map(|own| (own.text.as_str(), own)), window)
-        });
-        self.outcome.skipped += skipped;
-        drained?;
+        }
         let shared = Vec::from_iter(subscriptions.iter().filter(|shared| shared.group.is_some()).cloned());
         for subscription in &shared {
             if let Some(group) = subscription.group.filter(|&group| sessions.turn(group, Some(key)) == Some(key)) {
@@ -146,7 +154,7 @@ impl Delivery<'_> {
         let before = self.outcome.delivered;
         let share = (group.backlog.matches() / group.members.len() as u64).max(1);
         let (filter, mut skipped) = (subscription.filter(), 0);
-        let drained = group.backlog.drain(passages, &mut skipped, |record| {
+        let drained = group.backlog.drain(passages, u64::MAX, &mut skipped, |record| {
             if self.outcome.delivered - before >= share {
                 return Err(Stop::Yield);
             }

@@ -132,6 +132,7 @@ impl Broker {
                 sleep(EXPIRY_INTERVAL).await;
                 let mut state = self.state.lock();
                 state.expire(Time::now(), self.options.memory_bytes / 2);
+                state.retained.expire(Time::now());
                 if mem::replace(&mut last_head, state.head) == state.head && self.is_durable() {
                     (state.recent, state.reread) = Default::default();
                 }

@@ -1,9 +1,14 @@
 //! The last retained message of each topic.
 
-use std::{collections::BTreeMap, ops::Bound};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+};
 
 use foldhash::HashMap;
-use ropeway_core::Record;
+use ropeway_core::{Record, Time};
+
+use crate::publish::expires;
 
 const OVERHEAD_BYTES: usize = 128;
 
@@ -12,22 +17,32 @@ pub(super) struct Retained {
     offsets: BTreeMap<Box<[u8]>, u64>,
     /// Encoded, by offset.
     records: HashMap<u64, Box<[u8]>>,
+    /// When and at which offset, for those that expire.
+    expiries: BTreeSet<(i64, u64)>,
     bytes: usize,
 }
 
 impl Retained {
     /// An empty payload only removes.
     pub fn keep(&mut self, record: &Record<'_>) {
-        self.bytes -= self.of_topic(record.topic).map_or(0, |old| cost(&old));
-        if let Some(old) = self.offsets.remove(record.topic) {
-            self.records.remove(&old);
+        if let Some(&old) = self.offsets.get(record.topic) {
+            self.remove(old);
         }
         if !record.payload.is_empty() {
             let mut encoded = Vec::new();
             record.encode(&mut encoded);
             self.offsets.insert(record.topic.into(), record.offset.0);
             self.records.insert(record.offset.0, encoded.into());
+            self.expiries.extend(expires(record).map(|due| (due, record.offset.0)));
             self.bytes += cost(record);
+        }
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        while self.expiries.first().is_some_and(|&(due, _)| due <= now.0)
+            && let Some((_, offset)) = self.expiries.pop_first()
+        {
+            self.remove(offset);
         }
     }
 
@@ -48,6 +63,16 @@ impl Retained {
     pub fn starting_at<'a>(&'a self, topic: &[u8]) -> impl Iterator<Item = Record<'a>> + use<'a> {
         let offsets = self.offsets.range::<[u8], _>((Bound::Included(topic), Bound::Unbounded));
         offsets.filter_map(|(_, &offset)| self.at(offset))
+    }
+
+    fn remove(&mut self, offset: u64) {
+        let Some(encoded) = self.records.remove(&offset) else { return };
+        let Some((record, _)) = Record::parse(&encoded) else { return };
+        self.offsets.remove(record.topic);
+        if let Some(due) = expires(&record) {
+            self.expiries.remove(&(due, offset));
+        }
+        self.bytes -= cost(&record);
     }
 
     fn of_topic(&self, topic: &[u8]) -> Option<Record<'_>> {

@@ -142,6 +142,62 @@ async fn a_groups_members_take_turns_and_one_that_leaves_hands_back_what_it_held
 }
 
 #[tokio::test]
+async fn what_a_member_hands_back_does_not_repeat_what_the_others_took() {
+    let site = Site::with(MIB, &[], BrokerOptions { prefetch: 20, ..Default::default() }).await;
+    let mut members = [Connect { id: "leaving", ..V4 }.to(&site.broker).await, V4.to(&site.broker).await];
+    for member in &mut members {
+        member.subscribe("$share/workers/lift/+", 1).await;
+        member.ping().await;
+    }
+    let (mut publisher, payloads) = (V4.to(&site.broker).await, numbers(41));
+    for (number, member) in payloads[..40].iter().zip([0, 1].into_iter().cycle()) {
+        publisher.publish_all(std::slice::from_ref(number)).await;
+        assert_eq!(&members[member].receive().await.payload, number);
+    }
+    // Its successor is answered only once the session has ended.
+    Connect { id: "leaving", ..V4 }.to(&site.broker).await;
+    publisher.publish_all(&payloads[40..]).await;
+    let [_, mut staying] = members;
+    staying.send((1..=20).flat_map(|id| ack(PUBACK, id)).collect::<Vec<_>>()).await;
+    assert_eq!(staying.take(21).await, Vec::from_iter(payloads.into_iter().step_by(2)));
+}
+
+#[tokio::test]
+async fn subscribing_again_does_not_put_a_retained_message_ahead_of_older_ones() {
+    let site = Site::with(MIB, &[], BrokerOptions { prefetch: 1, ..Default::default() }).await;
+    let (mut subscriber, mut publisher) = (V4.to(&site.broker).await, V4.to(&site.broker).await);
+    subscriber.subscribe("state", 1).await;
+    for payload in numbers(3) {
+        publisher.send(retained("state", &payload)).await;
+        publisher.expect(ack(PUBACK, 1)).await;
+    }
+    let first = subscriber.receive().await;
+    subscriber.subscribe("state", 1).await;
+    publisher.send(packet(0x32, &[&string("state"), &[0, 1], b"3"])).await;
+    publisher.expect(ack(PUBACK, 1)).await;
+    subscriber.send(ack(PUBACK, first.packet_id)).await;
+    assert_eq!(subscriber.take(4).await, ["1", "2", "2", "3"]);
+}
+
+#[tokio::test]
+async fn an_expired_retained_message_gives_up_its_room() {
+    let site = Site::with(MIB, &[], BrokerOptions { max_retained_bytes: 250, ..Default::default() }).await;
+    let mut publisher = V5.to(&site.broker).await;
+    publisher.send(packet(0x33, &[&string("a"), b"\0\x01\x05\x02\0\0\0\x01brief"])).await;
+    publisher.expect(ack(PUBACK, 1)).await;
+    in_time(async {
+        loop {
+            publisher.send(packet(0x33, &[&string("b"), b"\0\x01\0lasting"])).await;
+            if publisher.next().await == Some(ack(PUBACK, 1)) {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn retained_messages_are_replaced_and_removed_within_their_limit() {
     let site = Site::with(MIB, &[], BrokerOptions { max_retained_bytes: 600, ..Default::default() }).await;
     let mut publisher = V4.to(&site.broker).await;
