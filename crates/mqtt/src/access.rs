@@ -120,7 +120,12 @@ impl Access {
         let shared = filter.strip_prefix("$share/").and_then(|rest| rest.split_once('/'));
         let filter = shared.map_or(filter, |(_, filter)| filter).as_bytes();
         self.grants.as_ref().is_none_or(|grants| grants.subscribe.iter().any(|granted| covers(granted, filter)))
-            && self.may_receive(filter)
+            && if shared.is_some() { self.may_share(filter) } else { self.may_receive(filter) }
+    }
+
+    /// A member that is denied some of a group's topics would take their messages from the others, and be sent none.
+    fn may_share(&self, filter: &[u8]) -> bool {
+        self.grants.as_ref().is_none_or(|grants| !grants.deny_subscribe.iter().any(|denied| overlaps(denied, filter)))
     }
 
     /// For a topic that an allowed subscription matches.
@@ -160,6 +165,21 @@ fn covers(granted: &str, wanted: &[u8]) -> bool {
         }
     }
     wanted.next().is_none()
+}
+
+/// Whether some topic matches both filters.
+fn overlaps(one: &str, other: &[u8]) -> bool {
+    if let ([b'+' | b'#', ..], [b'$', ..]) | ([b'$', ..], [b'+' | b'#', ..]) = (one.as_bytes(), other) {
+        return false;
+    }
+    let [mut one, mut other] = [one.as_bytes(), other].map(|filter| filter.split(|&byte| byte == b'/'));
+    loop {
+        match (one.next(), other.next()) {
+            (Some(b"#"), _) | (_, Some(b"#")) | (None, None) => return true,
+            (Some(one), Some(other)) if one == b"+" || other == b"+" || one == other => {}
+            _ => return false,
+        }
+    }
 }
 
 impl RuleFilter {
@@ -231,6 +251,21 @@ mod tests {
         ] {
             assert_eq!(access(granted, None, "c").may_subscribe(wanted), is_allowed, "{wanted} under {granted}");
         }
+    }
+
+    #[test]
+    fn a_client_joins_no_group_whose_messages_it_could_be_denied() {
+        let filters = |texts: &[&str]| texts.iter().map(|text| RuleFilter::parse(text).unwrap()).collect();
+        let rule =
+            Rule { subscribe: filters(&["#", "$s/#"]), deny_subscribe: filters(&["+/a/keys"]), ..Rule::default() };
+        let access = Policy { rules: vec![rule], ..Policy::default() }.access(None, "c");
+        for filter in ["#", "lift/#", "lift/+/keys", "lift/a/+", "lift/a/keys/#", "lift/a/keys"] {
+            assert!(!access.may_subscribe(&format!("$share/g/{filter}")), "{filter}");
+        }
+        for filter in ["lift/b/#", "lift/+", "lift/+/state", "lift/a/keys/+", "$s/#"] {
+            assert!(access.may_subscribe(&format!("$share/g/{filter}")), "{filter}");
+        }
+        assert!(access.may_subscribe("lift/#"));
     }
 
     #[test]
