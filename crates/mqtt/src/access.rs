@@ -93,15 +93,16 @@ impl Policy {
     pub(crate) fn access(&self, user: Option<&str>, client_id: &str) -> Access {
         let applies =
             |rule: &&Rule| rule.users.as_ref().is_none_or(|users| users.iter().any(|name| Some(name.as_str()) == user));
-        let granted = |filters: fn(&Rule) -> &[RuleFilter]| {
+        let granted = |filters: fn(&Rule) -> &[RuleFilter], stand_in| {
             let filters = self.rules.iter().filter(applies).flat_map(filters);
-            filters.filter_map(|filter| filter.fill(user, client_id)).collect()
+            filters.filter_map(|filter| filter.fill(user, client_id, stand_in)).collect()
         };
         let grants = (!self.rules.is_empty()).then(|| {
             Arc::new(Grants {
-                publish: granted(|rule| &rule.publish),
-                subscribe: granted(|rule| &rule.subscribe),
-                deny_subscribe: granted(|rule| &rule.deny_subscribe),
+                publish: granted(|rule| &rule.publish, None),
+                subscribe: granted(|rule| &rule.subscribe, None),
+                // No choice of name may lift a denial.
+                deny_subscribe: granted(|rule| &rule.deny_subscribe, Some("+")),
             })
         });
         Access { user: user.map(Into::into), grants }
@@ -203,12 +204,12 @@ impl RuleFilter {
         Ok(Self(text.to_owned()))
     }
 
-    /// `None` if a name is missing, or would be anything but one literal level.
-    fn fill(&self, user: Option<&str>, client_id: &str) -> Option<Box<str>> {
+    /// A name that is missing, or would be anything but one literal level, becomes `stand_in`, or else gives `None`.
+    fn fill(&self, user: Option<&str>, client_id: &str, stand_in: Option<&str>) -> Option<Box<str>> {
         let is_literal = |name: &&str| !name.is_empty() && !name.starts_with('$') && !name.contains(['/', '+', '#']);
         let levels = self.0.split('/').map(|level| match level {
-            "{user}" => user.filter(is_literal),
-            "{client}" => Some(client_id).filter(is_literal),
+            "{user}" => user.filter(is_literal).or(stand_in),
+            "{client}" => Some(client_id).filter(is_literal).or(stand_in),
             _ => Some(level),
         });
         Some(levels.collect::<Option<Vec<_>>>()?.join("/").into())
@@ -266,6 +267,17 @@ mod tests {
             assert!(access.may_subscribe(&format!("$share/g/{filter}")), "{filter}");
         }
         assert!(access.may_subscribe("lift/#"));
+    }
+
+    #[test]
+    fn no_name_lifts_a_denial() {
+        let filters = |text| vec![RuleFilter::parse(text).unwrap()];
+        let rule = Rule { subscribe: filters("#"), deny_subscribe: filters("keys/{client}"), ..Rule::default() };
+        let policy = Policy { rules: vec![rule], ..Policy::default() };
+        for name in ["a", "+", "a/b", "$a"] {
+            let access = policy.access(None, name);
+            assert!(!access.may_receive(b"keys/a") && access.may_receive(b"lift/a"), "{name}");
+        }
     }
 
     #[test]
