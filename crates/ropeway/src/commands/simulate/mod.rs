@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use self::client::Client;
 use crate::{config::Config, output, service};
 
-/// Messages between two looks at the clock.
+/// Messages between two looks at the clock and two reports of progress, unless the window is smaller.
 const BURST: u64 = 256;
 const SECOND: Duration = Duration::from_secs(1);
 /// How long the last acknowledgements may take once the run has been cut short.
@@ -63,6 +63,7 @@ pub struct Simulate {
 struct Run {
     load: Load,
     clients: u32,
+    burst: u64,
     rate: Option<u64>,
     count: Option<u64>,
     started: Instant,
@@ -111,6 +112,7 @@ impl Simulate {
         Ok(Run {
             load: Load { devices: self.devices, start: Time::now().minus(Duration::from_secs(gain).min(LAP)) },
             clients,
+            burst: BURST.min(self.window.into()),
             rate,
             count,
             started: Instant::now(),
@@ -172,7 +174,7 @@ impl Run {
         let mut generator = self.load.share(number, self.clients);
         let (mut sent, mut lap_end) = (0, devices * LAP.as_secs());
         while sent < total {
-            let mut due = total.min(sent + BURST);
+            let mut due = total.min(sent + self.burst);
             if let Some(rate) = rate {
                 let next = self.started + Duration::from_secs_f64(sent as f64 / rate);
                 if next > Instant::now() {
